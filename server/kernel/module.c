@@ -17,12 +17,15 @@ static bool usable(Object *self) {
 
 static PyObject *as_bytes(const void *data, size_t size) { return PyBytes_FromStringAndSize(data, (Py_ssize_t)size); }
 
+/* `texts` is ROLE_TEXTS, which has none for ROLE_NONE. */
 static bool set_texts(Ingest *k, PyObject *texts) {
     bool fits = PyTuple_GET_SIZE(texts) == ROLE_COUNT - 1;
     for (int role = 1; fits && role < ROLE_COUNT; role++) {
         PyObject *text = PyTuple_GET_ITEM(texts, role - 1);
         fits = PyBytes_Check(text) && PyBytes_GET_SIZE(text) <= MAX_ROLE_TEXT;
-        if (fits) memcpy(k->texts[role].bytes, PyBytes_AS_STRING(text), k->texts[role].length = PyBytes_GET_SIZE(text));
+        if (!fits) break;
+        k->texts[role].length = PyBytes_GET_SIZE(text);
+        memcpy(k->texts[role].bytes, PyBytes_AS_STRING(text), k->texts[role].length);
     }
     if (!fits) PyErr_SetString(PyExc_ValueError, "the roles' texts are not those that the kernel was built for");
     return fits;
@@ -44,8 +47,8 @@ static PyObject *ingest_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
         return NULL;
     Object *self = (Object *)type->tp_alloc(type, 0);
     if (!self) return NULL;
-    self->k.bounds[OPEN] = max_open;
-    self->k.bounds[SPENT] = max_spent;
+    self->k.max_open = max_open;
+    self->k.max_spent = max_spent;
     self->k.max_intervals = max_intervals;
     /* The hash of a string differs from one process to the next. */
     self->k.seed = (u64)PyObject_Hash(((PyHeapTypeObject *)type)->ht_name);
@@ -85,11 +88,11 @@ static PyObject *ingest_scan(Object *self, PyObject *args) {
 }
 
 static PyObject *ingest_take(Object *self, PyObject *inferences) {
-    Rows *rows = &self->k.rows[inferences != Py_True];
-    PyObject *columns = usable(self) ? PyList_New(BYTE_COLUMNS + WORD_COLUMNS) : NULL;
-    for (int i = 0; columns && i < BYTE_COLUMNS + WORD_COLUMNS; i++) {
-        PyObject *column = i < BYTE_COLUMNS ? as_bytes(rows->bytes[i], rows->count)
-                                            : as_bytes(rows->words[i - BYTE_COLUMNS], rows->count * sizeof(u64));
+    Rows *rows = &self->k.rows[inferences == Py_True ? INFERENCE_ROWS : OTHER_ROWS];
+    PyObject *columns = usable(self) ? PyList_New(BYTE_COUNT + WORD_COUNT) : NULL;
+    for (int i = 0; columns && i < BYTE_COUNT + WORD_COUNT; i++) {
+        PyObject *column = i < BYTE_COUNT ? as_bytes(rows->bytes[i], rows->count)
+                                            : as_bytes(rows->words[i - BYTE_COUNT], rows->count * sizeof(u64));
         if (column) PyList_SET_ITEM(columns, i, column);
         else Py_CLEAR(columns);
     }
@@ -99,11 +102,25 @@ static PyObject *ingest_take(Object *self, PyObject *inferences) {
 
 static PyObject *ingest_counts(Object *self, PyObject *Py_UNUSED(args)) {
     if (!usable(self)) return NULL;
-    const u64 *lost = self->k.lost;
-    u64 waiting[LOST_COUNT] = {0, 0, self->k.event.held != 0};
-    for (const Node *node = self->k.shelves[OPEN].oldest; node; node = node->newer) count_node(waiting, node);
-    return Py_BuildValue("KKKKKKK", lost[0], lost[1], lost[2], waiting[0], waiting[1], waiting[2],
-                         (u64)self->k.shelves[PINNED].count);
+    const Ingest *k = &self->k;
+    Tally waiting = {.events = k->event.held != 0};
+    for (const Node *node = k->pools[POOL_OPEN].oldest; node; node = node->newer) count_node(&waiting, node);
+    u64 counts[COUNTS_COUNT] = {
+        [COUNTS_EVICTED_INFERENCES] = k->lost.inferences,
+        [COUNTS_EVICTED_EXECUTIONS] = k->lost.executions,
+        [COUNTS_STRAY_EVENTS] = k->lost.events,
+        [COUNTS_OPEN_INFERENCES] = waiting.inferences,
+        [COUNTS_OPEN_EXECUTIONS] = waiting.executions,
+        [COUNTS_OPEN_EVENTS] = waiting.events,
+        [COUNTS_PINNED] = k->pools[POOL_PINNED].count,
+    };
+    PyObject *tuple = PyTuple_New(COUNTS_COUNT);
+    for (int i = 0; tuple && i < COUNTS_COUNT; i++) {
+        PyObject *count = PyLong_FromUnsignedLongLong(counts[i]);
+        if (count) PyTuple_SET_ITEM(tuple, i, count);
+        else Py_CLEAR(tuple);
+    }
+    return tuple;
 }
 
 static bool try_save(Ingest *k, Words *to) {

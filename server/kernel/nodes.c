@@ -34,27 +34,28 @@ static void grow_buckets(Ingest *k) {
     k->buckets = resize(k, k->buckets, (size_t)1 << bits, sizeof(Node *));
     k->bucket_bits = bits;
     memset(k->buckets, 0, sizeof(Node *) << bits);
-    for (int shelf = 0; shelf < SHELF_COUNT; shelf++)
-        for (Node *node = k->shelves[shelf].oldest; node; node = node->newer) chain(k, node);
+    for (int pool = 0; pool < POOL_COUNT; pool++)
+        for (Node *node = k->pools[pool].oldest; node; node = node->newer) chain(k, node);
 }
 
-static void shelve(Ingest *k, Node *node, u64 number) {
-    Shelf *shelf = &k->shelves[node->shelf = number];
-    node->older = shelf->newest;
+static void join_pool(Ingest *k, Node *node, u64 number) {
+    NodeList *pool = &k->pools[number];
+    node->pool = number;
+    node->older = pool->newest;
     node->newer = NULL;
-    *(shelf->newest ? &shelf->newest->newer : &shelf->oldest) = node;
-    shelf->newest = node;
-    shelf->count++;
+    *(pool->newest ? &pool->newest->newer : &pool->oldest) = node;
+    pool->newest = node;
+    pool->count++;
 }
 
-static void unshelve(Ingest *k, Node *node) {
-    Shelf *shelf = &k->shelves[node->shelf];
-    *(node->older ? &node->older->newer : &shelf->oldest) = node->newer;
-    *(node->newer ? &node->newer->older : &shelf->newest) = node->older;
-    shelf->count--;
+static void leave_pool(Ingest *k, Node *node) {
+    NodeList *pool = &k->pools[node->pool];
+    *(node->older ? &node->older->newer : &pool->oldest) = node->newer;
+    *(node->newer ? &node->newer->older : &pool->newest) = node->older;
+    pool->count--;
 }
 
-Node *add_node(Ingest *k, u64 guid, u64 shelf) {
+Node *add_node(Ingest *k, u64 guid, u64 pool) {
     if (!k->buckets || 4 * k->node_count >= (size_t)1 << k->bucket_bits) grow_buckets(k);
     Node *node = k->spare;
     if (node) {
@@ -71,14 +72,14 @@ Node *add_node(Ingest *k, u64 guid, u64 shelf) {
     k->recent[guid % RECENT_SLOTS] = node;
     if (guid > k->highest_guid) k->highest_guid = guid;
     chain(k, node);
-    shelve(k, node, shelf);
+    join_pool(k, node, pool);
     k->node_count++;
     return node;
 }
 
-void move_node(Ingest *k, Node *node, u64 shelf) {
-    unshelve(k, node);
-    shelve(k, node, shelf);
+void move_node(Ingest *k, Node *node, u64 pool) {
+    leave_pool(k, node);
+    join_pool(k, node, pool);
 }
 
 /* The node's words stay readable until the next add_node. */
@@ -87,7 +88,7 @@ void remove_node(Ingest *k, Node *node) {
     while (*link != node) link = &(*link)->chain;
     *link = node->chain;
     k->recent[node->guid % RECENT_SLOTS] = NULL;
-    unshelve(k, node);
+    leave_pool(k, node);
     k->node_count--;
     if (node->interval_capacity > KEPT_INTERVALS) {
         free(node->intervals);
@@ -158,8 +159,8 @@ u64 children_time(Ingest *k, Node *span) {
 }
 
 void free_ingest(Ingest *k) {
-    for (int shelf = 0; shelf < SHELF_COUNT; shelf++)
-        while (k->shelves[shelf].oldest) remove_node(k, k->shelves[shelf].oldest);
+    for (int pool = 0; pool < POOL_COUNT; pool++)
+        while (k->pools[pool].oldest) remove_node(k, k->pools[pool].oldest);
     while (k->spare) {
         Node *node = k->spare;
         k->spare = node->chain;
@@ -168,8 +169,8 @@ void free_ingest(Ingest *k) {
     }
     free(k->buckets);
     free(k->facts.words);
-    for (Rows *rows = k->rows; rows < k->rows + 2; rows++) {
-        for (int i = 0; i < BYTE_COLUMNS; i++) free(rows->bytes[i]);
-        for (int i = 0; i < WORD_COLUMNS; i++) free(rows->words[i]);
+    for (Rows *rows = k->rows; rows < k->rows + ROWS_COUNT; rows++) {
+        for (int i = 0; i < BYTE_COUNT; i++) free(rows->bytes[i]);
+        for (int i = 0; i < WORD_COUNT; i++) free(rows->words[i]);
     }
 }

@@ -3,11 +3,16 @@
 
 #include "ingest.h"
 
-/* The wire, as the schemas in layerscope_protocol declare it. Sizes include the message's id. */
-enum { HEADER_SIZE = 8, TIMELINE_WORD0 = 0x04010000, MAX_BODY = 1 << 20 };
-enum { LABEL_ID, ENTITY_ID, EVENT_CLASS_ID, RELATIONSHIP_ID, EVENT_ID };
-enum { LABEL_SIZE = 16, ENTITY_SIZE = 12, EVENT_CLASS_SIZE = 20, RELATIONSHIP_SIZE = 40, EVENT_SIZE = 20 };
-enum { RETENTION_LINK, EXECUTION_LINK, DATA_LINK, LABEL_LINK };
+/* Each message's layout: where its fields start, and its size. Its id takes the first word. */
+enum { MESSAGE_ID_SIZE = 4 };
+enum { LABEL_GUID = 4, LABEL_LENGTH = 12, LABEL_SIZE = 16 }; /* the text follows */
+enum { ENTITY_SIZE = 12 };
+enum { EVENT_CLASS_GUID = 4, EVENT_CLASS_NAME = 12, EVENT_CLASS_SIZE = 20 };
+enum {
+    RELATIONSHIP_KIND = 4, RELATIONSHIP_GUID = 8, RELATIONSHIP_HEAD = 16, RELATIONSHIP_TAIL = 24,
+    RELATIONSHIP_ATTRIBUTE = 32, RELATIONSHIP_SIZE = 40
+};
+enum { EVENT_TIME = 4, EVENT_THREAD = 12, EVENT_SIZE = 20 }; /* the size is without the thread's id; the GUID is last */
 
 typedef struct {
     const uint8_t *data;
@@ -27,6 +32,25 @@ static inline u64 read64(const Reader *r, size_t at) {
     memcpy(&value, r->data + at, sizeof value);
     return r->swap ? __builtin_bswap64(value) : value;
 }
+
+static inline bool is_span_type(u64 role) {
+    return role == ROLE_INFERENCE || role == ROLE_WORKLOAD_EXECUTION || role == ROLE_NETWORK_LOAD;
+}
+
+static inline bool is_entity_type(u64 role) {
+    return is_span_type(role) || role == ROLE_NETWORK || role == ROLE_LAYER || role == ROLE_WORKLOAD;
+}
+
+static inline bool is_definition_tag(u64 role) {
+    return role == ROLE_NAME || role == ROLE_OPERATOR || role == ROLE_SHAPES || role == ROLE_NOTE ||
+           role == ROLE_PROCESS_ID;
+}
+
+static inline bool is_span_tag(u64 role) {
+    return role == ROLE_TASK || role == ROLE_FAILED || role == ROLE_DEVICE_TIME;
+}
+
+static inline bool is_span(const Node *node) { return is_span_type(node->type); }
 
 static void tell(Ingest *k, u64 fact, u64 first, u64 second, u64 third) {
     push_words(k, &k->facts, (u64[]){fact, first, second, third}, 4);
@@ -53,7 +77,7 @@ void give_role(Ingest *k, u64 guid, u64 role) {
 
 static inline Node *obtain(Ingest *k, u64 guid) {
     Node *node = find_node(k, guid);
-    return node ? node : add_node(k, guid, OPEN);
+    return node ? node : add_node(k, guid, POOL_OPEN);
 }
 
 static inline Node *find_typed(Ingest *k, u64 guid, u64 type) {
@@ -83,7 +107,7 @@ static inline void hold_event(Ingest *k, u64 time, u64 thread, u64 guid) {
     if (k->event.held) {
         Node *node = obtain(k, k->event.guid);
         if (!node->type) {
-            node->type = EVENT;
+            node->type = EVENT_TYPE;
             node->start = k->event.time;
             node->thread = k->event.thread;
         }
@@ -97,48 +121,48 @@ static inline void hold_event(Ingest *k, u64 time, u64 thread, u64 guid) {
 static inline void set_type(Ingest *k, Node *node, u64 type) {
     if (node->type) return;
     node->type = type;
-    if (type == NETWORK || type == LAYER) {
-        move_node(k, node, PINNED);
+    if (type == ROLE_NETWORK || type == ROLE_LAYER) {
+        move_node(k, node, POOL_PINNED);
         tell(k, FACT_ENTITY, node->guid, type, 0);
-        if (type == LAYER && node->backend != NONE) tell(k, FACT_TAG, node->guid, node->backend, BACKEND_ID);
+        if (type == ROLE_LAYER && node->backend != NONE) tell(k, FACT_TAG, node->guid, node->backend, ROLE_BACKEND_ID);
     } else if (is_span(node)) {
-        node->flags = type == NETWORK_LOAD ? IS_LOADING : 0;
-        node->inference = type == INFERENCE ? node->guid : NONE;
-        if (node != k->shelves[OPEN].newest) move_node(k, node, OPEN);
+        node->flags = type == ROLE_NETWORK_LOAD ? FLAG_LOADING : 0;
+        node->inference = type == ROLE_INFERENCE ? node->guid : NONE;
+        if (node != k->pools[POOL_OPEN].newest) move_node(k, node, POOL_OPEN);
     }
 }
 
 static void set_backend(Ingest *k, Node *layer, u64 backend) {
     if (layer && backend != NONE && backend != layer->backend) {
         layer->backend = backend;
-        tell(k, FACT_TAG, layer->guid, backend, BACKEND_ID);
+        tell(k, FACT_TAG, layer->guid, backend, ROLE_BACKEND_ID);
     }
 }
 
 static inline void tag(Ingest *k, u64 guid, u64 text, u64 role) {
     Node *node;
-    if (role == TYPE) {
+    if (role == ROLE_TYPE) {
         u64 type = role_of(k, text);
-        if (type >= INFERENCE && type <= WORKLOAD) set_type(k, obtain(k, guid), type);
-    } else if (role == BACKEND_ID) {
+        if (is_entity_type(type)) set_type(k, obtain(k, guid), type);
+    } else if (role == ROLE_BACKEND_ID) {
         node = obtain(k, guid);
-        if (node->type == LAYER) {
+        if (node->type == ROLE_LAYER) {
             set_backend(k, node, text);
         } else {
             node->backend = text;
-            if (node->type == WORKLOAD) set_backend(k, find_typed(k, node->layer, LAYER), text);
+            if (node->type == ROLE_WORKLOAD) set_backend(k, find_typed(k, node->layer, ROLE_LAYER), text);
         }
-    } else if (role >= NAME && role <= PROCESS_ID) {
+    } else if (is_definition_tag(role)) {
         node = obtain(k, guid);
         if (is_span(node)) return;
         tell(k, FACT_TAG, guid, text, role);
-        if (role == NAME) {
-            node->flags |= IS_NAMED;
-            move_node(k, node, PINNED);
+        if (role == ROLE_NAME) {
+            node->flags |= FLAG_NAMED;
+            move_node(k, node, POOL_PINNED);
         }
-    } else if (role >= TASK && (node = find_span(k, guid))) {
-        if (role == TASK) node->task = text;
-        else node->flags |= role == FAILED ? IS_FAILED : IS_DEVICE;
+    } else if (is_span_tag(role) && (node = find_span(k, guid))) {
+        if (role == ROLE_TASK) node->task = text;
+        else node->flags |= role == ROLE_FAILED ? FLAG_FAILED : FLAG_DEVICE;
     }
 }
 
@@ -146,98 +170,107 @@ static inline void nest(Ingest *k, Node *span, u64 head) {
     if (span->parent != NONE || head == span->guid) return;
     span->parent = head;
     Node *parent = find_span(k, head);
-    if (parent) move_node(k, parent, OPEN);
-    if (span->type != WORKLOAD_EXECUTION) return;
+    if (parent) move_node(k, parent, POOL_OPEN);
+    if (span->type != ROLE_WORKLOAD_EXECUTION) return;
     if (parent) {
         span->inference = parent->inference;
         span->network = parent->network;
-        span->flags |= parent->flags & (IS_LOADING | IS_PRESUMED);
+        span->flags |= parent->flags & (FLAG_LOADING | FLAG_PRESUMED);
     } else {
         span->inference = head;
-        span->flags |= IS_PRESUMED;
+        span->flags |= FLAG_PRESUMED;
     }
 }
 
 static inline void run(Ingest *k, Node *span, Node *workload) {
-    set_type(k, workload, WORKLOAD);
+    set_type(k, workload, ROLE_WORKLOAD);
     span->layer = workload->guid;
-    if (workload->type != WORKLOAD) return;
+    if (workload->type != ROLE_WORKLOAD) return;
     if (workload->layer != NONE) {
         span->layer = workload->layer;
-    } else if (workload->flags & IS_NAMED) {
-        span->flags |= IS_NAMED;
-        if (!(workload->flags & HAS_RUN)) tell(k, FACT_ENTITY, workload->guid, WORKLOAD, 0);
+    } else if (workload->flags & FLAG_NAMED) {
+        span->flags |= FLAG_NAMED;
+        if (!(workload->flags & FLAG_RAN)) tell(k, FACT_ENTITY, workload->guid, ROLE_WORKLOAD, 0);
     }
-    if (workload->shelf != PINNED) move_node(k, workload, workload->flags & HAS_RUN ? PINNED : SPENT);
-    workload->flags |= HAS_RUN;
+    if (workload->pool != POOL_PINNED) move_node(k, workload, workload->flags & FLAG_RAN ? POOL_PINNED : POOL_SPENT);
+    workload->flags |= FLAG_RAN;
 }
 
 static void claim(Ingest *k, Node *workload, u64 head) {
     if (workload->layer != NONE) return;
-    Node *layer = find_typed(k, head, LAYER);
+    Node *layer = find_typed(k, head, ROLE_LAYER);
     if (layer) {
-        u64 flag = workload->guid < layer->described ? HAS_CLAIMED_OLD : HAS_CLAIMED;
-        if (!(layer->flags & flag)) move_node(k, workload, PINNED);
-        else if (flag == HAS_CLAIMED_OLD) return;
+        u64 flag = workload->guid < layer->described ? FLAG_CLAIMED_OLD : FLAG_CLAIMED;
+        if (!(layer->flags & flag)) move_node(k, workload, POOL_PINNED);
+        else if (flag == FLAG_CLAIMED_OLD) return;
         layer->flags |= flag;
     }
     workload->layer = head;
     set_backend(k, layer, workload->backend);
-    if (workload->flags & HAS_RUN) tell(k, FACT_ADOPTION, workload->guid, head, 0);
+    if (workload->flags & FLAG_RAN) tell(k, FACT_ADOPTION, workload->guid, head, 0);
 }
 
 static inline void retain(Ingest *k, u64 link, u64 head, Node *node, u64 role) {
-    if (node->type == WORKLOAD_EXECUTION) {
-        if (role != CHILD && role != EXECUTION_OF) {
-            bool is_workload = find_typed(k, head, WORKLOAD) || node->parent != NONE;
-            role = is_workload && !find_span(k, head) ? EXECUTION_OF : CHILD;
+    if (node->type == ROLE_WORKLOAD_EXECUTION) {
+        if (role != ROLE_CHILD && role != ROLE_EXECUTION_OF) {
+            bool is_workload = find_typed(k, head, ROLE_WORKLOAD) || node->parent != NONE;
+            role = is_workload && !find_span(k, head) ? ROLE_EXECUTION_OF : ROLE_CHILD;
         }
-        if (role == CHILD) nest(k, node, head);
+        if (role == ROLE_CHILD) nest(k, node, head);
         else run(k, node, obtain(k, head));
     } else if (is_span(node)) {
-        if (role == CHILD) nest(k, node, head);
+        if (role == ROLE_CHILD) nest(k, node, head);
         else node->network = head;
-    } else if (node->type == WORKLOAD) {
+    } else if (node->type == ROLE_WORKLOAD) {
         claim(k, node, head);
-    } else if (node->type == LAYER) {
-        Node *network = find_typed(k, head, NETWORK);
-        if (network && !(network->flags & IS_STARTED) && !node->described) node->described = link;
+    } else if (node->type == ROLE_LAYER) {
+        Node *network = find_typed(k, head, ROLE_NETWORK);
+        if (network && !(network->flags & FLAG_STARTED) && !node->described) node->described = link;
         tell(k, FACT_LINK, head, node->guid, role);
     }
 }
 
-void count_node(u64 *tally, const Node *node) {
-    if (is_span(node)) tally[node->type == INFERENCE ? LOST_INFERENCES : LOST_EXECUTIONS]++;
-    else if (node->type == EVENT) tally[LOST_EVENTS]++;
+void count_node(Tally *tally, const Node *node) {
+    if (node->type == ROLE_INFERENCE) tally->inferences++;
+    else if (is_span(node)) tally->executions++;
+    else if (node->type == EVENT_TYPE) tally->events++;
 }
 
 static inline Node *release(Ingest *k, Node *node) {
     remove_node(k, node);
-    Node *parent = node->flags & IS_COUNTED ? find_span(k, node->parent) : NULL;
+    Node *parent = node->flags & FLAG_COUNTED ? find_span(k, node->parent) : NULL;
     if (parent && parent->running) parent->running--;
     return parent;
 }
 
 static void abandon(Ingest *k, Node *node) {
-    count_node(k->lost, node);
+    count_node(&k->lost, node);
     release(k, node);
 }
 
 static inline void start(Ingest *k, Node *span, u64 time, u64 thread) {
     span->start = time;
     span->thread = thread;
-    span->flags |= IS_STARTED;
+    span->flags |= FLAG_STARTED;
     Node *parent = find_span(k, span->parent);
-    if (!parent || (span->flags & ~parent->flags & IS_DEVICE && parent->type == WORKLOAD_EXECUTION)) return;
-    span->flags |= IS_COUNTED;
+    if (!parent) return;
+    bool leaves_host = span->flags & FLAG_DEVICE && !(parent->flags & FLAG_DEVICE);
+    if (leaves_host && parent->type == ROLE_WORKLOAD_EXECUTION) return;
+    span->flags |= FLAG_COUNTED;
     if (!parent->running++) parent->running_since = time;
 }
 
 static void grow_rows(Ingest *k, Rows *rows) {
     size_t capacity = rows->capacity ? 2 * rows->capacity : 1024;
-    for (int i = 0; i < BYTE_COLUMNS; i++) rows->bytes[i] = resize(k, rows->bytes[i], capacity, 1);
-    for (int i = 0; i < WORD_COLUMNS; i++) rows->words[i] = resize(k, rows->words[i], capacity, sizeof(u64));
+    for (int i = 0; i < BYTE_COUNT; i++) rows->bytes[i] = resize(k, rows->bytes[i], capacity, 1);
+    for (int i = 0; i < WORD_COUNT; i++) rows->words[i] = resize(k, rows->words[i], capacity, sizeof(u64));
     rows->capacity = capacity;
+}
+
+static inline uint8_t kind_of(const Node *span) {
+    if (span->type == ROLE_INFERENCE) return KIND_INFERENCE;
+    if (span->flags & FLAG_NAMED) return KIND_NAMED;
+    return span->flags & FLAG_LOADING ? KIND_LOAD : KIND_EXECUTION;
 }
 
 static inline void finish(Ingest *k, Node *span) {
@@ -245,21 +278,29 @@ static inline void finish(Ingest *k, Node *span) {
         abandon(k, span);
         return;
     }
-    uint8_t kind = span->type == INFERENCE ? KIND_INFERENCE
-                   : span->flags & IS_NAMED ? KIND_NAMED
-                   : span->flags & IS_LOADING ? KIND_LOAD
-                                              : KIND_EXECUTION;
-    u64 inference = kind == KIND_NAMED && span->flags & IS_PRESUMED ? NONE : span->inference;
-    uint8_t bytes[BYTE_COLUMNS] = {kind, !!(span->flags & IS_FAILED), !!(span->flags & IS_DEVICE)};
-    u64 words[WORD_COLUMNS] = {
-        span->guid, span->network, span->layer, inference, span->parent, span->thread, span->task,
-        span->start, span->end - span->start, children_time(k, span),
+    uint8_t kind = kind_of(span);
+    uint8_t bytes[BYTE_COUNT] = {
+        [BYTE_KIND] = kind,
+        [BYTE_FAILED] = !!(span->flags & FLAG_FAILED),
+        [BYTE_DEVICE_TIME] = !!(span->flags & FLAG_DEVICE),
     };
-    Rows *rows = &k->rows[kind != KIND_INFERENCE];
+    u64 words[WORD_COUNT] = {
+        [WORD_ID] = span->guid,
+        [WORD_NETWORK] = span->network,
+        [WORD_LAYER] = span->layer,
+        [WORD_INFERENCE] = kind == KIND_NAMED && span->flags & FLAG_PRESUMED ? NONE : span->inference,
+        [WORD_PARENT] = span->parent,
+        [WORD_THREAD] = span->thread,
+        [WORD_TASK] = span->task,
+        [WORD_START_NS] = span->start,
+        [WORD_DURATION_NS] = span->end - span->start,
+        [WORD_CHILDREN_NS] = children_time(k, span),
+    };
+    Rows *rows = &k->rows[kind == KIND_INFERENCE ? INFERENCE_ROWS : OTHER_ROWS];
     if (rows->count == rows->capacity) grow_rows(k, rows);
     size_t row = rows->count++;
-    for (int i = 0; i < BYTE_COLUMNS; i++) rows->bytes[i][row] = bytes[i];
-    for (int i = 0; i < WORD_COLUMNS; i++) rows->words[i][row] = words[i];
+    for (int i = 0; i < BYTE_COUNT; i++) rows->bytes[i][row] = bytes[i];
+    for (int i = 0; i < WORD_COUNT; i++) rows->words[i][row] = words[i];
     Node *parent = release(k, span);
     if (parent) add_child(k, parent, span->start, span->end);
 }
@@ -269,71 +310,77 @@ static inline void mark(Ingest *k, u64 guid, u64 event, u64 role) {
     Node *node;
     if (k->event.held && k->event.guid == event) {
         k->event.held = 0;
-    } else if ((node = find_typed(k, event, EVENT))) {
+    } else if ((node = find_typed(k, event, EVENT_TYPE))) {
         time = node->start;
         thread = node->thread;
         remove_node(k, node);
     } else {
-        k->lost[LOST_EVENTS]++;
+        k->lost.events++;
         return;
     }
     node = find_node(k, guid);
-    if (!node || !node->type || time >> 63) {
-        k->lost[LOST_EVENTS]++;
-    } else if (role != START_OF_LIFE && role != END_OF_LIFE) {
+    if (!node || !node->type || time > INT64_MAX) {
+        k->lost.events++;
+    } else if (role != ROLE_START_OF_LIFE && role != ROLE_END_OF_LIFE) {
         return;
-    } else if (node->type == NETWORK) {
-        if (role == START_OF_LIFE) node->flags |= IS_STARTED;
+    } else if (node->type == ROLE_NETWORK) {
+        if (role == ROLE_START_OF_LIFE) node->flags |= FLAG_STARTED;
         tell(k, FACT_MARK, guid, time, role);
     } else if (is_span(node)) {
-        if (role == END_OF_LIFE) {
+        if (role == ROLE_END_OF_LIFE) {
             node->end = time;
-            node->flags |= IS_ENDED;
-        } else if (!(node->flags & IS_STARTED)) {
+            node->flags |= FLAG_ENDED;
+        } else if (!(node->flags & FLAG_STARTED)) {
             start(k, node, time, thread);
         }
-        if (node->flags & IS_STARTED && node->flags & IS_ENDED) finish(k, node);
+        if (node->flags & FLAG_STARTED && node->flags & FLAG_ENDED) finish(k, node);
     }
+}
+
+static inline void evict(Ingest *k, int pool, size_t bound) {
+    while (k->pools[pool].count > bound) abandon(k, k->pools[pool].oldest);
 }
 
 /* Gives the position of the first message that cannot be read, or `end`. */
 static size_t messages(Ingest *k, Reader *r, size_t at, size_t end) {
-    while (end - at >= 4) {
+    while (end - at >= MESSAGE_ID_SIZE) {
         uint32_t id = read32(r, at);
         size_t left = end - at;
-        if (id == RELATIONSHIP_ID) {
+        if (id == MESSAGE_RELATIONSHIP) {
             if (left < RELATIONSHIP_SIZE) break;
-            uint32_t kind = read32(r, at + 4);
-            if (kind > LABEL_LINK) break;
-            u64 head = read64(r, at + 16), tail = read64(r, at + 24), role = role_of(k, read64(r, at + 32));
+            uint32_t kind = read32(r, at + RELATIONSHIP_KIND);
+            if (kind > LINK_LABEL) break;
+            u64 head = read64(r, at + RELATIONSHIP_HEAD), tail = read64(r, at + RELATIONSHIP_TAIL);
+            u64 role = role_of(k, read64(r, at + RELATIONSHIP_ATTRIBUTE));
             Node *node;
-            if (kind == LABEL_LINK) tag(k, head, tail, role);
-            else if (kind == EXECUTION_LINK) mark(k, head, tail, role);
-            else if (kind == RETENTION_LINK && (node = find_node(k, tail))) retain(k, read64(r, at + 8), head, node, role);
+            if (kind == LINK_LABEL) tag(k, head, tail, role);
+            else if (kind == LINK_EXECUTION) mark(k, head, tail, role);
+            else if (kind == LINK_RETENTION && (node = find_node(k, tail)))
+                retain(k, read64(r, at + RELATIONSHIP_GUID), head, node, role);
             at += RELATIONSHIP_SIZE;
-        } else if (id == EVENT_ID) {
+        } else if (id == MESSAGE_EVENT) {
             if (left < EVENT_SIZE + r->thread_id_size) break;
-            u64 thread = r->thread_id_size == 4 ? read32(r, at + 12) : read64(r, at + 12);
-            hold_event(k, read64(r, at + 4), thread, read64(r, at + 12 + r->thread_id_size));
+            u64 thread = r->thread_id_size == 4 ? read32(r, at + EVENT_THREAD) : read64(r, at + EVENT_THREAD);
+            hold_event(k, read64(r, at + EVENT_TIME), thread, read64(r, at + EVENT_THREAD + r->thread_id_size));
             at += EVENT_SIZE + r->thread_id_size;
-        } else if (id == ENTITY_ID) {
+        } else if (id == MESSAGE_ENTITY) {
             if (left < ENTITY_SIZE) break;
             at += ENTITY_SIZE;
-        } else if (id == LABEL_ID) {
+        } else if (id == MESSAGE_LABEL) {
             if (left < LABEL_SIZE) break;
-            u64 length = read32(r, at + 12), padded = (length + 3) & ~(u64)3;
+            u64 length = read32(r, at + LABEL_LENGTH), padded = (length + 3) & ~(u64)3;
             if (left - LABEL_SIZE < padded) break;
-            label(k, r, read64(r, at + 4), at + LABEL_SIZE, length ? length - 1 : 0);
+            label(k, r, read64(r, at + LABEL_GUID), at + LABEL_SIZE, length ? length - 1 : 0);
             at += LABEL_SIZE + padded;
-        } else if (id == EVENT_CLASS_ID) {
+        } else if (id == MESSAGE_EVENT_CLASS) {
             if (left < EVENT_CLASS_SIZE) break;
-            give_role(k, read64(r, at + 4), role_of(k, read64(r, at + 12)));
+            give_role(k, read64(r, at + EVENT_CLASS_GUID), role_of(k, read64(r, at + EVENT_CLASS_NAME)));
             at += EVENT_CLASS_SIZE;
         } else {
             break;
         }
-        for (int shelf = OPEN; shelf <= SPENT; shelf++)
-            while (k->shelves[shelf].count > k->bounds[shelf]) abandon(k, k->shelves[shelf].oldest);
+        evict(k, POOL_OPEN, k->max_open);
+        evict(k, POOL_SPENT, k->max_spent);
     }
     return at;
 }

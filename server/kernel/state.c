@@ -1,19 +1,31 @@
-/* The kernel's part of a checkpoint: little-endian 64-bit words, the same as the twin's. */
+/* The kernel's part of a checkpoint: little-endian 64-bit words, the same as the twin's.
+ *
+ * A StateHeader comes first, then each GUID that has a role with that role, then each node with its intervals.
+ */
 #include <string.h>
 
 #include "ingest.h"
 
-enum { OPENING_WORDS = 8 };
-
 static u64 little_endian(u64 word) { return HOST_IS_BIG_ENDIAN ? __builtin_bswap64(word) : word; }
 
 void save_state(Ingest *k, Words *to) {
-    u64 opening[OPENING_WORDS] = {k->lost[0], k->lost[1], k->lost[2], k->event.held, 0, 0, 0, k->role_count};
-    if (k->event.held) memcpy(opening + 3, &k->event, sizeof k->event);
-    push_words(k, to, opening, OPENING_WORDS);
-    for (size_t i = 0; i < k->role_count; i++) push_words(k, to, (const u64 *)&k->roles[k->role_order[i]], 2);
-    for (int shelf = 0; shelf < SHELF_COUNT; shelf++) {
-        for (const Node *node = k->shelves[shelf].oldest; node; node = node->newer) {
+    u64 header[STATE_COUNT] = {
+        [STATE_EVICTED_INFERENCES] = k->lost.inferences,
+        [STATE_EVICTED_EXECUTIONS] = k->lost.executions,
+        [STATE_STRAY_EVENTS] = k->lost.events,
+        [STATE_EVENT_HELD] = k->event.held,
+        [STATE_EVENT_GUID] = k->event.held ? k->event.guid : 0,
+        [STATE_EVENT_TIME] = k->event.held ? k->event.time : 0,
+        [STATE_EVENT_THREAD] = k->event.held ? k->event.thread : 0,
+        [STATE_ROLES] = k->role_count,
+    };
+    push_words(k, to, header, STATE_COUNT);
+    for (size_t i = 0; i < k->role_count; i++) {
+        size_t slot = k->role_order[i];
+        push_words(k, to, (u64[]){k->roles[slot].guid, k->roles[slot].role}, 2);
+    }
+    for (int pool = 0; pool < POOL_COUNT; pool++) {
+        for (const Node *node = k->pools[pool].oldest; node; node = node->newer) {
             push_words(k, to, (const u64 *)node, NODE_WORDS);
             push_words(k, to, (const u64 *)node->intervals, 2 * node->interval_count);
         }
@@ -32,24 +44,39 @@ static bool read_words(Source *from, u64 *words, size_t count) {
     return true;
 }
 
+static bool restore_node(Ingest *k, Source *from) {
+    u64 words[NODE_WORDS];
+    Node saved;
+    if (!read_words(from, words, NODE_WORDS)) return false;
+    memcpy(&saved, words, sizeof words);
+    if (saved.pool >= POOL_COUNT || find_node(k, saved.guid)) return false;
+    Node *node = add_node(k, saved.guid, saved.pool);
+    memcpy(node, words, offsetof(Node, interval_count)); /* push_interval counts them */
+    for (u64 i = 0; i < saved.interval_count; i++) {
+        u64 start, end;
+        if (!read_words(from, &start, 1) || !read_words(from, &end, 1)) return false;
+        push_interval(k, node, start, end);
+    }
+    return true;
+}
+
 bool restore_state(Ingest *k, const uint8_t *data, size_t size) {
     Source from = {data, size};
-    u64 words[NODE_WORDS], pair[2];
-    if (!read_words(&from, words, OPENING_WORDS)) return false;
-    memcpy(k->lost, words, sizeof k->lost);
-    memcpy(&k->event, words + 3, sizeof k->event);
-    for (u64 i = 0; i < words[7]; i++) {
-        if (!read_words(&from, pair, 2)) return false;
-        give_role(k, pair[0], pair[1]);
+    u64 header[STATE_COUNT];
+    if (!read_words(&from, header, STATE_COUNT)) return false;
+    k->lost.inferences = header[STATE_EVICTED_INFERENCES];
+    k->lost.executions = header[STATE_EVICTED_EXECUTIONS];
+    k->lost.events = header[STATE_STRAY_EVENTS];
+    k->event.held = header[STATE_EVENT_HELD];
+    k->event.guid = header[STATE_EVENT_GUID];
+    k->event.time = header[STATE_EVENT_TIME];
+    k->event.thread = header[STATE_EVENT_THREAD];
+    for (u64 i = 0; i < header[STATE_ROLES]; i++) {
+        u64 guid, role;
+        if (!read_words(&from, &guid, 1) || !read_words(&from, &role, 1)) return false;
+        give_role(k, guid, role);
     }
-    while (from.left) {
-        if (!read_words(&from, words, NODE_WORDS) || words[1] >= SHELF_COUNT || find_node(k, words[0])) return false;
-        Node *node = add_node(k, words[0], words[1]);
-        memcpy(node, words, (NODE_WORDS - 1) * sizeof(u64));
-        for (u64 i = 0; i < words[NODE_WORDS - 1]; i++) {
-            if (!read_words(&from, pair, 2)) return false;
-            push_interval(k, node, pair[0], pair[1]);
-        }
-    }
+    while (from.left)
+        if (!restore_node(k, &from)) return false;
     return true;
 }

@@ -20,12 +20,14 @@ from layerscope_protocol.messages import (
     encode_message,
 )
 from layerscope_server.timeline import codes, twin
-from layerscope_server.timeline.codes import Fact, Role
+from layerscope_server.timeline.codes import Counts, Fact, Role
 from tests import captures
 from tests.streams import Stream
 
 layouts = st.builds(Layout, st.sampled_from(["little", "big"]), st.sampled_from([4, 8]))
 ROLE = 1000  # plus a role, the GUID of its label
+# Each type, the common ones more often, and one role that is not a type.
+TYPES = [*sorted(codes.ENTITY_TYPES), Role.INFERENCE, *[Role.WORKLOAD_EXECUTION] * 3, Role.WORKLOAD, Role.NAME]
 
 
 def random_messages(chance):
@@ -39,7 +41,7 @@ def random_messages(chance):
             Link.RETENTION, link % 50, other, one, chance.choice([0, ROLE + Role.CHILD, ROLE + Role.EXECUTION_OF])
         )
         mark = [Event(time, link, 100 + link % 3), Relationship(Link.EXECUTION, link, one, 100 + link % 3, life)]
-        kind = ROLE + chance.choice([1, 1, 2, 2, 2, 2, 3, 4, 5, 6, 6, 7])
+        kind = ROLE + chance.choice(TYPES)
         yield from chance.choice(
             [
                 *[[Entity(one), Relationship(Link.LABEL, link, one, kind, ROLE + Role.TYPE), retention]] * 3,
@@ -112,8 +114,9 @@ def test_state_does_not_grow_with_the_recording(compiled):
     seen = outcome(compiled, timeline_of(stream), Layout(), (20, 20, 20))
     sizes = [len(state) for *_, state in seen]
     assert max(sizes[len(sizes) // 2 :]) == max(sizes[: len(sizes) // 2])
-    evicted, _, _, still_open, *_ = seen[-1][3]
-    assert (evicted + still_open, sum(len(inferences[0]) for _, inferences, *_ in seen)) == (300, 300)
+    counts = Counts(*seen[-1][3])
+    assert counts.evicted_inferences + counts.open_inferences == 300
+    assert sum(len(inferences[0]) for _, inferences, *_ in seen) == 300
 
 
 def test_damaged_state_is_refused(compiled):

@@ -8,8 +8,8 @@ static const char *const TEXTS[ROLE_COUNT] = {"", ROLE_TEXTS};
 
 static Ingest *make(uint8_t options) {
     Ingest *k = calloc(1, sizeof *k);
-    k->bounds[OPEN] = options & 4 ? 3 : 1000;
-    k->bounds[SPENT] = options & 8 ? 1 : 1000;
+    k->max_open = options & 4 ? 3 : 1000;
+    k->max_spent = options & 8 ? 1 : 1000;
     k->max_intervals = options & 16 ? 2 : 64;
     for (int role = 1; role < ROLE_COUNT; role++)
         memcpy(k->texts[role].bytes, TEXTS[role], k->texts[role].length = strlen(TEXTS[role]));
@@ -42,8 +42,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     save_state(first, &saved);
     save_state(second, &again);
     if (saved.count != again.count || memcmp(saved.words, again.words, saved.count * sizeof(u64))) abort();
-    for (Rows *rows = first->rows; !(options & 32) && rows < first->rows + 2; rows++) {
-        const u64 *durations = rows->words[WORD_COLUMNS - 2], *children = rows->words[WORD_COLUMNS - 1];
+    for (Rows *rows = first->rows; !(options & 32) && rows < first->rows + ROWS_COUNT; rows++) {
+        const u64 *durations = rows->words[WORD_DURATION_NS], *children = rows->words[WORD_CHILDREN_NS];
         for (size_t row = 0; row < rows->count; row++)
             if (durations[row] >> 63 || children[row] > durations[row]) abort();
     }

@@ -1,6 +1,11 @@
-"""The numbers that the ingest kernel and its twin speak in. `kernel/ingest.h` repeats them."""
+"""The numbers that the ingest kernel and its twin share, each under a name.
+
+`kernel/codes.h` has the same names, and a test holds the two equal. Checkpoints and Parquet files store these
+numbers, so an existing one never changes.
+"""
 
 from enum import IntEnum
+from typing import NamedTuple
 
 from layerscope_protocol.labels import Further, Known
 
@@ -9,7 +14,7 @@ NONE = (1 << 64) - 1
 
 
 class Role(IntEnum):
-    """What a label means. The first six are also the types of entities."""
+    """What a label means to the kernel."""
 
     NONE = 0
     INFERENCE = 1
@@ -34,8 +39,29 @@ class Role(IntEnum):
     DEVICE_TIME = 20
 
 
+SPAN_TYPES = frozenset({Role.INFERENCE, Role.WORKLOAD_EXECUTION, Role.NETWORK_LOAD})
+ENTITY_TYPES = SPAN_TYPES | {Role.NETWORK, Role.LAYER, Role.WORKLOAD}
+"""The roles that a `type` link can give to an entity, which then has that role as its type."""
+EVENT_TYPE = 7
+"""The type of an event that waits for its link. It is none of `ENTITY_TYPES`."""
+DEFINITION_TAGS = frozenset({Role.NAME, Role.OPERATOR, Role.SHAPES, Role.NOTE, Role.PROCESS_ID})
+"""Attributes of networks, layers and span names, which the kernel passes on as facts."""
+SPAN_TAGS = frozenset({Role.TASK, Role.FAILED, Role.DEVICE_TIME})
+"""Attributes of a span, which go into its row."""
+
 _TEXTS = {label.name: label.value for label in (*Known, *Further)} | {"NOTE": "note"}
-ROLE_TEXTS = tuple(_TEXTS[role.name].encode() for role in Role if role)
+ROLE_TEXTS = tuple(_TEXTS[role.name].encode() for role in Role if role != Role.NONE)
+"""The text of each role's label, in the order of `Role`."""
+
+
+class MessageId:
+    """The first word of a timeline message."""
+
+    LABEL = 0
+    ENTITY = 1
+    EVENT_CLASS = 2
+    RELATIONSHIP = 3
+    EVENT = 4
 
 
 class Fact(IntEnum):
@@ -73,6 +99,57 @@ SPAN_COLUMNS = {
     "children_ns": "q",
 }
 """What `take` gives, in order, with each column's `array` type code."""
+
+
+class Counts(NamedTuple):
+    """What `counts` gives, in order: the entities that were given up on, that still wait, and that are kept."""
+
+    evicted_inferences: int
+    evicted_executions: int
+    stray_events: int
+    open_inferences: int
+    open_executions: int
+    open_events: int
+    pinned: int
+
+
+class StateHeader(NamedTuple):
+    """The first words of a kernel's state. Pairs of a GUID and its role follow, and then the nodes."""
+
+    evicted_inferences: int
+    evicted_executions: int
+    stray_events: int
+    event_held: int  # 1 if an event waits for its link. If not, this and the next three are 0
+    event_guid: int
+    event_time: int
+    event_thread: int
+    roles: int  # how many pairs follow
+
+
+# The twin reads these two for every message, so they hold plain integers, which are faster than an enum's members.
+class Pool:
+    """Which bound a node counts against. Past the bound, the pool's least recently used node is evicted."""
+
+    OPEN = 0  # MAX_OPEN
+    SPENT = 1  # MAX_SPENT
+    PINNED = 2  # never evicted; see MAX_KEPT
+
+
+class Flag:
+    """The bits of a node's `flags`."""
+
+    STARTED = 1
+    ENDED = 2
+    FAILED = 4
+    DEVICE = 8  # its time is a device's
+    NAMED = 16  # it has a name, or it is a run of a workload that has one and no layer
+    LOADING = 32  # a load, or inside one
+    PRESUMED = 64  # its inference is only the head of a link
+    COUNTED = 128  # among its parent's running children
+    RAN = 256  # a workload that has been executed
+    CLAIMED = 512  # a layer that has a workload
+    CLAIMED_OLD = 1024  # a layer that has a workload older than its own description
+
 
 MAX_OPEN = 1 << 16
 """Entities that wait for more messages. Past this the least recently used is evicted, as incomplete."""

@@ -32,6 +32,8 @@ _TAGS: dict[int, str] = {
 
 @dataclass(slots=True)
 class Entity:
+    """A network, a layer, or a workload that names spans."""
+
     type: int = Role.NONE
     name: str | None = None
     operator: str | None = None
@@ -53,6 +55,8 @@ def signed(guid: int) -> int:
 
 
 class Definitions:
+    """Gathers the kernel's facts and the counter directories, and gives them as tables."""
+
     def __init__(self) -> None:
         self.escaped = False
         """Whether the sender escapes names, as layerscope's client does."""
@@ -63,28 +67,19 @@ class Definitions:
         self._label_text = self._links = 0
 
     def learn(self, fact: int, first: int, second: int, third: int, data: memoryview) -> None:
-        """Take in one of the kernel's facts about `data`."""
+        """Take in one of the kernel's facts about `data`. `Fact` says what its three words are."""
         if fact == Fact.LABEL:
-            text = decode_text(bytes(data[second : second + third]))
-            text = unescape_text(text) if self.escaped else text
-            if text != self._labels.get(first):  # then the old text may live on in an entity
-                self._labels[first] = text
-                self._label_text += len(text)
+            self._label(guid=first, encoded=data[second : second + third])
         elif fact == Fact.ENTITY:
-            self._entity(first).type = second
-        elif fact == Fact.TAG and third == Role.NOTE:
-            notes, note = self._entity(first).notes, self._labels.get(second)
-            if note and note not in notes and len(notes) < _MAX_NOTES:
-                notes.append(note)
-        elif fact == Fact.TAG and second in self._labels:
-            # The text is taken now, as two texts whose hashes collide share a GUID.
-            setattr(self._entity(first), _TAGS[third], self._labels[second])
+            self._entity(guid=first).type = second
+        elif fact == Fact.TAG:
+            self._tag(guid=first, label=second, role=third)
         elif fact == Fact.LINK:
-            self._link(first, self._entity(second), third)
+            self._link(guid=first, layer=self._entity(second), role=third)
         elif fact == Fact.MARK:
-            setattr(self._entity(first), "loaded_ns" if third == Role.START_OF_LIFE else "unloaded_ns", second)
+            self._mark(network=self._entity(first), time=second, role=third)
         elif fact == Fact.ADOPTION:
-            self._adoptions[first] = second
+            self._adopt(workload=first, layer=second)
 
     def over_limit(self) -> str | None:
         sizes = {
@@ -100,6 +95,33 @@ class Definitions:
         if guid not in self._entities:
             self._entities[guid] = Entity()
         return self._entities[guid]
+
+    def _label(self, guid: int, encoded: memoryview) -> None:
+        text = decode_text(bytes(encoded))
+        if self.escaped:
+            text = unescape_text(text)
+        if text != self._labels.get(guid):  # then the old text may live on in an entity
+            self._labels[guid] = text
+            self._label_text += len(text)
+
+    def _tag(self, guid: int, label: int, role: int) -> None:
+        # The text is taken now, as two texts whose hashes collide share a GUID.
+        text = self._labels.get(label)
+        if role == Role.NOTE:
+            notes = self._entity(guid).notes
+            if text and text not in notes and len(notes) < _MAX_NOTES:
+                notes.append(text)
+        elif text is not None:
+            setattr(self._entity(guid), _TAGS[role], text)
+
+    def _mark(self, network: Entity, time: int, role: int) -> None:
+        if role == Role.START_OF_LIFE:
+            network.loaded_ns = time
+        else:
+            network.unloaded_ns = time
+
+    def _adopt(self, workload: int, layer: int) -> None:
+        self._adoptions[workload] = layer
 
     def _link(self, guid: int, layer: Entity, role: int) -> None:
         head = self._entity(guid)

@@ -5,29 +5,105 @@
 
 import struct
 from array import array
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from layerscope_protocol.framing import HEADER_SIZE, MAX_BODY, PacketType
 from layerscope_protocol.messages import Link
-from layerscope_server.timeline.codes import MAX_ROLES, NONE, SPAN_COLUMNS, Fact, Role, SpanKind
-from layerscope_server.timeline.twin_nodes import EVENT, Flag, Node, Nodes, Shelf
+from layerscope_server.timeline.codes import (
+    DEFINITION_TAGS,
+    ENTITY_TYPES,
+    EVENT_TYPE,
+    MAX_ROLES,
+    NONE,
+    SPAN_COLUMNS,
+    SPAN_TAGS,
+    Counts,
+    Fact,
+    Flag,
+    MessageId,
+    Pool,
+    Role,
+    SpanKind,
+    StateHeader,
+)
+from layerscope_server.timeline.twin_nodes import Node, Nodes
 
-_LABEL, _ENTITY, _EVENT_CLASS, _RELATIONSHIP, _EVENT = range(5)
+_MAX_TIME = (1 << 63) - 1  # the tables hold times as signed integers
+
+
+class SpanRow(NamedTuple):
+    """A finished span, with the columns of `SPAN_COLUMNS`."""
+
+    kind: int
+    failed: bool
+    device_time: bool
+    id: int
+    network: int
+    layer: int
+    inference: int
+    parent: int
+    thread: int
+    task: int
+    start_ns: int
+    duration_ns: int
+    children_ns: int
+
+
+@dataclass(slots=True)
+class _HeldEvent:
+    guid: int
+    time: int
+    thread: int
+
+
+@dataclass(slots=True)
+class _Tally:
+    """Nodes, counted by what they are."""
+
+    inferences: int = 0
+    executions: int = 0
+    events: int = 0
+
+    def add(self, node: Node) -> None:
+        if node.type == Role.INFERENCE:
+            self.inferences += 1
+        elif node.is_span:
+            self.executions += 1
+        elif node.type == EVENT_TYPE:
+            self.events += 1
+
+
+def _message_bodies(prefix: str, thread_id_size: int) -> dict[int, struct.Struct]:
+    """For each message's id, the fields that follow it."""
+    thread = "I" if thread_id_size == 4 else "Q"
+    formats = {
+        MessageId.LABEL: "QI",
+        MessageId.ENTITY: "Q",
+        MessageId.EVENT_CLASS: "QQ",
+        MessageId.RELATIONSHIP: "IQQQQ",
+        MessageId.EVENT: f"Q{thread}Q",
+    }
+    return {message: struct.Struct(f"{prefix}4x{fields}") for message, fields in formats.items()}
 
 
 class Ingest:
+    """One stream's kernel. `texts` is `ROLE_TEXTS`, and `state` is empty or what `state` gave."""
+
     def __init__(
         self, texts: tuple[bytes, ...], max_open: int, max_spent: int, max_intervals: int, state: bytes
     ) -> None:
         self._role_of_text = {text: role for role, text in enumerate(texts, 1)}
-        self._bounds = {Shelf.OPEN: max_open, Shelf.SPENT: max_spent}
+        self._bounds = {Pool.OPEN: max_open, Pool.SPENT: max_spent}
         self._max_intervals = max_intervals
         self._roles: dict[int, int] = {}
         self._nodes = Nodes()
-        # An event's link nearly always comes next, so the latest waits here: GUID, time, thread.
-        self._event: tuple[int, int, int] | None = None
-        self._lost = [0, 0, 0]  # inferences, executions, events
+        # An event's link nearly always comes next, so the latest waits here.
+        self._event: _HeldEvent | None = None
+        self._lost = _Tally()
         self._facts = array("Q")
-        self._rows: dict[bool, list[tuple[int, ...]]] = {True: [], False: []}
+        self._inference_rows: list[SpanRow] = []
+        self._other_rows: list[SpanRow] = []
         if state:
             self._restore(state)
 
@@ -35,8 +111,7 @@ class Ingest:
         """Read whole timeline packets from `at`. Gives where they stop, and the facts found in them."""
         prefix = ">" if big_endian else "<"
         header = struct.Struct(prefix + "II")
-        thread = "I" if thread_id_size == 4 else "Q"
-        bodies = [struct.Struct(f"{prefix}4x{body}") for body in ("QI", "Q", "QQ", "IQQQQ", f"Q{thread}Q")]
+        word, bodies = struct.Struct(prefix + "I"), _message_bodies(prefix, thread_id_size)
         self._facts = array("Q")
         self._last_label: tuple[int, bytes] | None = None
         while at + HEADER_SIZE <= len(data):
@@ -44,7 +119,7 @@ class Ingest:
             end = at + HEADER_SIZE + length
             if word0 != PacketType.TIMELINE or length > MAX_BODY or end > len(data):
                 break
-            stop = self._messages(data, at + HEADER_SIZE, end, struct.Struct(prefix + "I"), bodies)
+            stop = self._messages(data, at + HEADER_SIZE, end, word, bodies)
             if stop < end:
                 self._tell(Fact.UNREADABLE, stop, end)
             at = end
@@ -52,58 +127,91 @@ class Ingest:
 
     def take(self, inferences: bool, /) -> list[bytes]:
         """The inferences that have finished since the last call, or all other spans, by column."""
-        rows, self._rows[inferences] = self._rows[inferences], []
-        return [array(code, [row[i] for row in rows]).tobytes() for i, code in enumerate(SPAN_COLUMNS.values())]
+        rows = self._inference_rows if inferences else self._other_rows
+        columns = [array(code, [row[i] for row in rows]).tobytes() for i, code in enumerate(SPAN_COLUMNS.values())]
+        rows.clear()
+        return columns
 
     def counts(self) -> tuple[int, ...]:
-        """Inferences, executions and events that were given up on; those that still wait; and the entities kept."""
-        waiting = [0, 0, int(self._event is not None)]
-        for node in self._nodes.shelves[Shelf.OPEN].values():
-            _count(waiting, node)
-        return (*self._lost, *waiting, len(self._nodes.shelves[Shelf.PINNED]))
+        """The fields of `Counts`. The compiled kernel gives them as a plain tuple."""
+        waiting = _Tally(events=int(self._event is not None))
+        for node in self._nodes.pools[Pool.OPEN].values():
+            waiting.add(node)
+        return Counts(
+            evicted_inferences=self._lost.inferences,
+            evicted_executions=self._lost.executions,
+            stray_events=self._lost.events,
+            open_inferences=waiting.inferences,
+            open_executions=waiting.executions,
+            open_events=waiting.events,
+            pinned=len(self._nodes.pools[Pool.PINNED]),
+        )
 
     def state(self) -> bytes:
         """What a new kernel needs to go on from here, as little-endian 64-bit words."""
-        words = [*self._lost, int(self._event is not None), *(self._event or (0, 0, 0)), len(self._roles)]
-        for pair in self._roles.items():
-            words += pair
+        event = self._event or _HeldEvent(guid=0, time=0, thread=0)
+        header = StateHeader(
+            evicted_inferences=self._lost.inferences,
+            evicted_executions=self._lost.executions,
+            stray_events=self._lost.events,
+            event_held=int(self._event is not None),
+            event_guid=event.guid,
+            event_time=event.time,
+            event_thread=event.thread,
+            roles=len(self._roles),
+        )
+        words = list(header)
+        for guid, role in self._roles.items():
+            words += guid, role
         words += self._nodes.words()
         return struct.pack(f"<{len(words)}Q", *words)
 
     def _restore(self, state: bytes) -> None:
         try:
             words = struct.unpack(f"<{len(state) // 8}Q", state)
-            self._lost = list(words[:3])
-            self._event = (words[4], words[5], words[6]) if words[3] else None
-            end = 8 + 2 * words[7]
-            self._roles = dict(zip(words[8:end:2], words[9:end:2], strict=True))
-            self._nodes.restore(words[end:])
+            roles_at = len(StateHeader._fields)
+            header = StateHeader(*words[:roles_at])
+            self._lost = _Tally(header.evicted_inferences, header.evicted_executions, header.stray_events)
+            if header.event_held:
+                self._event = _HeldEvent(header.event_guid, header.event_time, header.event_thread)
+            nodes_at = roles_at + 2 * header.roles
+            pairs = words[roles_at:nodes_at]
+            self._roles = dict(zip(pairs[::2], pairs[1::2], strict=True))
+            self._nodes.restore(words[nodes_at:])
         except (struct.error, IndexError, TypeError, ValueError):
             raise ValueError("the ingest state is damaged") from None
 
-    def _messages(self, data: memoryview, at: int, end: int, word: struct.Struct, bodies: list[struct.Struct]) -> int:
-        while at + 4 <= end:
-            (kind,) = word.unpack_from(data, at)
-            if kind > _EVENT or (following := at + bodies[kind].size) > end:
+    def _messages(
+        self, data: memoryview, at: int, end: int, word: struct.Struct, bodies: dict[int, struct.Struct]
+    ) -> int:
+        """Gives the position of the first message that cannot be read, or `end`."""
+        while at + word.size <= end:
+            (message,) = word.unpack_from(data, at)
+            body = bodies.get(message)
+            if body is None or (following := at + body.size) > end:
                 break
-            fields = bodies[kind].unpack_from(data, at)
-            if kind == _RELATIONSHIP:
-                if fields[0] > Link.LABEL:
+            if message == MessageId.RELATIONSHIP:
+                kind, guid, head, tail, attribute = body.unpack_from(data, at)
+                if kind > Link.LABEL:
                     break
-                self._relationship(*fields)
-            elif kind == _EVENT:
-                self._hold_event(*fields)
-            elif kind == _LABEL:
-                text_at, following = following, following + ((fields[1] + 3) & ~3)
+                self._relationship(kind, guid, head, tail, attribute)
+            elif message == MessageId.EVENT:
+                time, thread, guid = body.unpack_from(data, at)
+                self._hold_event(time, thread, guid)
+            elif message == MessageId.LABEL:
+                guid, length = body.unpack_from(data, at)  # the length counts the NUL, and not the padding
+                text_at = following
+                following += (length + 3) & ~3
                 if following > end:
                     break
-                self._label(fields[0], bytes(data[text_at : text_at + max(fields[1], 1) - 1]), text_at)
-            elif kind == _EVENT_CLASS:
-                self._give_role(fields[0], self._roles.get(fields[1], 0))
+                self._label(guid, bytes(data[text_at : text_at + max(length - 1, 0)]), text_at)
+            elif message == MessageId.EVENT_CLASS:
+                guid, name = body.unpack_from(data, at)
+                self._give_role(guid, self._roles.get(name, 0))
             at = following
-            for shelf, bound in self._bounds.items():
-                while len(self._nodes.shelves[shelf]) > bound:
-                    self._abandon(next(iter(self._nodes.shelves[shelf].values())))
+            for pool, bound in self._bounds.items():
+                while len(self._nodes.pools[pool]) > bound:
+                    self._abandon(next(iter(self._nodes.pools[pool].values())))
         return at
 
     def _tell(self, fact: Fact, first: int, second: int, third: int = 0) -> None:
@@ -122,10 +230,10 @@ class Ingest:
 
     def _hold_event(self, time: int, thread: int, guid: int) -> None:
         if self._event:
-            node = self._nodes.obtain(self._event[0])
+            node = self._nodes.obtain(self._event.guid)
             if not node.type:
-                node.type, (_, node.start, node.thread) = EVENT, self._event
-        self._event = guid, time, thread
+                node.type, node.start, node.thread = EVENT_TYPE, self._event.time, self._event.thread
+        self._event = _HeldEvent(guid, time, thread)
 
     def _relationship(self, kind: int, guid: int, head: int, tail: int, attribute: int) -> None:
         role = self._roles.get(attribute, 0)
@@ -138,7 +246,7 @@ class Ingest:
 
     def _tag(self, guid: int, label: int, role: int) -> None:
         if role == Role.TYPE:
-            if Role.INFERENCE <= (kind := self._roles.get(label, 0)) <= Role.WORKLOAD:
+            if (kind := self._roles.get(label, 0)) in ENTITY_TYPES:
                 self._set_type(self._nodes.obtain(guid), kind)
         elif role == Role.BACKEND_ID:
             node = self._nodes.obtain(guid)
@@ -148,14 +256,14 @@ class Ingest:
                 node.backend = label
                 if node.type == Role.WORKLOAD:
                     self._set_backend(self._nodes.typed(node.layer, Role.LAYER), label)
-        elif Role.NAME <= role <= Role.PROCESS_ID:
+        elif role in DEFINITION_TAGS:
             node = self._nodes.obtain(guid)
             if not node.is_span:
                 self._tell(Fact.TAG, guid, label, role)
                 if role == Role.NAME:
                     node.flags |= Flag.NAMED
-                    self._nodes.move(node, Shelf.PINNED)
-        elif role >= Role.TASK and (span := self._nodes.span(guid)):
+                    self._nodes.move(node, Pool.PINNED)
+        elif role in SPAN_TAGS and (span := self._nodes.span(guid)):
             if role == Role.TASK:
                 span.task = label
             else:
@@ -166,14 +274,14 @@ class Ingest:
             return
         node.type = kind
         if kind in (Role.NETWORK, Role.LAYER):
-            self._nodes.move(node, Shelf.PINNED)
+            self._nodes.move(node, Pool.PINNED)
             self._tell(Fact.ENTITY, node.guid, kind)
             if kind == Role.LAYER and node.backend != NONE:
                 self._tell(Fact.TAG, node.guid, node.backend, Role.BACKEND_ID)
         elif node.is_span:
             node.flags = Flag.LOADING if kind == Role.NETWORK_LOAD else 0
             node.inference = node.guid if kind == Role.INFERENCE else NONE
-            self._nodes.move(node, Shelf.OPEN)
+            self._nodes.move(node, Pool.OPEN)
 
     def _set_backend(self, layer: Node | None, label: int) -> None:
         if layer and label not in (NONE, layer.backend):
@@ -208,7 +316,7 @@ class Ingest:
             return
         span.parent = head
         if parent := self._nodes.span(head):
-            self._nodes.move(parent, Shelf.OPEN)
+            self._nodes.move(parent, Pool.OPEN)
         if span.type != Role.WORKLOAD_EXECUTION:
             return
         if parent:
@@ -229,8 +337,8 @@ class Ingest:
             span.flags |= Flag.NAMED
             if not workload.flags & Flag.RAN:
                 self._tell(Fact.ENTITY, workload.guid, Role.WORKLOAD)
-        if workload.shelf != Shelf.PINNED:
-            self._nodes.move(workload, Shelf.PINNED if workload.flags & Flag.RAN else Shelf.SPENT)
+        if workload.pool != Pool.PINNED:
+            self._nodes.move(workload, Pool.PINNED if workload.flags & Flag.RAN else Pool.SPENT)
         workload.flags |= Flag.RAN
 
     def _claim(self, workload: Node, head: int) -> None:
@@ -244,7 +352,7 @@ class Ingest:
         if layer := self._nodes.typed(head, Role.LAYER):
             claim = Flag.CLAIMED_OLD if workload.guid < layer.described else Flag.CLAIMED
             if not layer.flags & claim:
-                self._nodes.move(workload, Shelf.PINNED)
+                self._nodes.move(workload, Pool.PINNED)
             elif claim == Flag.CLAIMED_OLD:
                 return
             layer.flags |= claim
@@ -254,17 +362,18 @@ class Ingest:
             self._tell(Fact.ADOPTION, workload.guid, head)
 
     def _mark(self, guid: int, event: int, role: int) -> None:
-        if self._event and self._event[0] == event:
-            (_, time, thread), self._event = self._event, None
-        elif held := self._nodes.typed(event, EVENT):
+        if self._event and self._event.guid == event:
+            time, thread = self._event.time, self._event.thread
+            self._event = None
+        elif held := self._nodes.typed(event, EVENT_TYPE):
             time, thread = held.start, held.thread
             self._nodes.remove(held)
         else:
-            self._lost[2] += 1
+            self._lost.events += 1
             return
         node = self._nodes.get(guid)
-        if not node or not node.type or time >> 63:
-            self._lost[2] += 1
+        if not node or not node.type or time > _MAX_TIME:
+            self._lost.events += 1
         elif role not in (Role.START_OF_LIFE, Role.END_OF_LIFE):
             return
         elif node.type == Role.NETWORK:
@@ -283,10 +392,14 @@ class Ingest:
         span.start, span.thread = time, thread
         span.flags |= Flag.STARTED
         parent = self._nodes.span(span.parent)
+        if not parent:
+            return
         # A device works beside the host, so its time is not taken from a layer's time on the host.
-        if parent and not (span.flags & ~parent.flags & Flag.DEVICE and parent.type == Role.WORKLOAD_EXECUTION):
-            span.flags |= Flag.COUNTED
-            parent.child_started(time)
+        leaves_host = span.flags & Flag.DEVICE and not parent.flags & Flag.DEVICE
+        if leaves_host and parent.type == Role.WORKLOAD_EXECUTION:
+            return
+        span.flags |= Flag.COUNTED
+        parent.child_started(time)
 
     def _finish(self, span: Node) -> None:
         if span.end < span.start:
@@ -300,15 +413,28 @@ class Ingest:
             kind = SpanKind.LOAD if span.flags & Flag.LOADING else SpanKind.EXECUTION
         # A parent that is not open is taken for an inference. Above a named span it may be anything.
         inference = NONE if kind == SpanKind.NAMED and span.flags & Flag.PRESUMED else span.inference
-        flags = bool(span.flags & Flag.FAILED), bool(span.flags & Flag.DEVICE)
-        places = span.guid, span.network, span.layer, inference, span.parent, span.thread, span.task
-        times = span.start, span.end - span.start, span.children_time()
-        self._rows[kind == SpanKind.INFERENCE].append((kind, *flags, *places, *times))
+        row = SpanRow(
+            kind=kind,
+            failed=bool(span.flags & Flag.FAILED),
+            device_time=bool(span.flags & Flag.DEVICE),
+            id=span.guid,
+            network=span.network,
+            layer=span.layer,
+            inference=inference,
+            parent=span.parent,
+            thread=span.thread,
+            task=span.task,
+            start_ns=span.start,
+            duration_ns=span.end - span.start,
+            children_ns=span.children_time(),
+        )
+        rows = self._inference_rows if kind == SpanKind.INFERENCE else self._other_rows
+        rows.append(row)
         if parent := self._release(span):
             parent.add_child(span.start, span.end, self._max_intervals)
 
     def _abandon(self, node: Node) -> None:
-        _count(self._lost, node)
+        self._lost.add(node)
         self._release(node)
 
     def _release(self, node: Node) -> Node | None:
@@ -318,10 +444,3 @@ class Ingest:
         if parent and parent.running:
             parent.running -= 1
         return parent
-
-
-def _count(tally: list[int], node: Node) -> None:
-    if node.is_span:
-        tally[node.type != Role.INFERENCE] += 1
-    elif node.type == EVENT:
-        tally[2] += 1

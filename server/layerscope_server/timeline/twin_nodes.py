@@ -5,35 +5,16 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from layerscope_server.timeline.codes import NONE, Role
-
-EVENT = 7
-"""A node's type, beside the roles that are types."""
-
-
-class Shelf:
-    OPEN, SPENT, PINNED = range(3)
-
-
-class Flag:
-    STARTED = 1
-    ENDED = 2
-    FAILED = 4
-    DEVICE = 8
-    NAMED = 16
-    LOADING = 32  # a load, or inside one
-    PRESUMED = 64  # its inference is only the head of a link
-    COUNTED = 128  # among its parent's running children
-    RAN = 256
-    CLAIMED = 512
-    CLAIMED_OLD = 1024
+from layerscope_server.timeline.codes import NONE, SPAN_TYPES, Pool
 
 
 @dataclass(slots=True, eq=False)
 class Node:
+    """An entity or a waiting event. A checkpoint has these fields in this order, as does `Node` in `ingest.h`."""
+
     guid: int
-    shelf: int = Shelf.OPEN
-    type: int = 0
+    pool: int = Pool.OPEN
+    type: int = 0  # one of ENTITY_TYPES, EVENT_TYPE, or 0 until it is known
     flags: int = 0
     network: int = NONE
     layer: int = NONE
@@ -53,7 +34,7 @@ class Node:
 
     @property
     def is_span(self) -> bool:
-        return Role.INFERENCE <= self.type <= Role.NETWORK_LOAD
+        return self.type in SPAN_TYPES
 
     def child_started(self, time: int) -> None:
         if not self.running:
@@ -93,15 +74,16 @@ class Node:
                 self.floor = end
 
 
-_WORDS = [member.name for member in dataclasses.fields(Node)][:-1]
+NODE_WORDS = [member.name for member in dataclasses.fields(Node) if member.name != "intervals"]
+"""A saved node is these, then the count of its intervals, then the start and end of each."""
 
 
 class Nodes:
-    """Nodes by GUID. Each lies on one shelf, least recently used first."""
+    """Nodes by GUID. Each is in one pool, least recently used first."""
 
     def __init__(self) -> None:
         self._by_guid: dict[int, Node] = {}
-        self.shelves: list[OrderedDict[int, Node]] = [OrderedDict() for _ in range(3)]
+        self.pools = [OrderedDict[int, Node]() for _ in (Pool.OPEN, Pool.SPENT, Pool.PINNED)]
         self.get = self._by_guid.get
 
     def typed(self, guid: int, kind: int) -> Node | None:
@@ -113,19 +95,19 @@ class Nodes:
     def obtain(self, guid: int) -> Node:
         return self.get(guid) or self._add(Node(guid))
 
-    def move(self, node: Node, shelf: int) -> None:
-        del self.shelves[node.shelf][node.guid]
-        node.shelf = shelf
-        self.shelves[shelf][node.guid] = node
+    def move(self, node: Node, pool: int) -> None:
+        del self.pools[node.pool][node.guid]
+        node.pool = pool
+        self.pools[pool][node.guid] = node
 
     def remove(self, node: Node) -> None:
-        del self._by_guid[node.guid], self.shelves[node.shelf][node.guid]
+        del self._by_guid[node.guid], self.pools[node.pool][node.guid]
 
     def words(self) -> list[int]:
         words: list[int] = []
-        for shelf in self.shelves:
-            for node in shelf.values():
-                words += (getattr(node, name) for name in _WORDS)
+        for pool in self.pools:
+            for node in pool.values():
+                words += (getattr(node, name) for name in NODE_WORDS)
                 words.append(len(node.intervals))
                 words += (time for interval in node.intervals for time in interval)
         return words
@@ -133,12 +115,13 @@ class Nodes:
     def restore(self, words: Sequence[int]) -> None:
         at = 0
         while at < len(words):
-            node = Node(**dict(zip(_WORDS, words[at : at + len(_WORDS)], strict=True)), intervals=[])
-            first = at + len(_WORDS) + 1
-            at = first + 2 * words[first - 1]
-            node.intervals += ((words[i], words[i + 1]) for i in range(first, at, 2))
+            count_at = at + len(NODE_WORDS)
+            node = Node(**dict(zip(NODE_WORDS, words[at:count_at], strict=True)), intervals=[])
+            intervals_at = count_at + 1
+            at = intervals_at + 2 * words[count_at]
+            node.intervals += ((words[i], words[i + 1]) for i in range(intervals_at, at, 2))
             self._add(node)
 
     def _add(self, node: Node) -> Node:
-        self._by_guid[node.guid] = self.shelves[node.shelf][node.guid] = node
+        self._by_guid[node.guid] = self.pools[node.pool][node.guid] = node
         return node
