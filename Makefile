@@ -17,7 +17,7 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	npx --yes --package typescript@5.9.3 tsc --project server/layerscope_server/web
+	npx --yes --package typescript@5.9.3 tsc --project server/layerscope_server/viewer
 
 # Tracy's binding needs Python 3.13. Without one, the other peers are still measured.
 bench: setup

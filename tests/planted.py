@@ -3,8 +3,8 @@
 import numpy as np
 
 import layerscope
-from layerscope_server.analysis.diff import summarise
-from layerscope_server.analysis.explain import explain
+from layerscope_server.diff.compute import summarise
+from layerscope_server.explain.compute import explain
 from layerscope_server.importers.files import open_file
 from layerscope_server.store.snapshot import open_snapshot
 from tests.program import ROOT

@@ -4,8 +4,8 @@ import dataclasses
 import tempfile
 from pathlib import Path
 
-from layerscope_server.analysis.report import build_report
 from layerscope_server.importers.files import open_file
+from layerscope_server.report.compute import build_report
 from layerscope_server.store.snapshot import open_snapshot
 
 

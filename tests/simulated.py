@@ -5,12 +5,12 @@ from collections import Counter
 
 import numpy as np
 
-from layerscope_server.analysis import model
-from layerscope_server.analysis.diff import Run, compare
-from layerscope_server.analysis.diff_model import Outcome, Verdict
-from layerscope_server.analysis.in_order import Series
-from layerscope_server.analysis.runs import network_run, usable_inferences
-from layerscope_server.analysis.shifts import stretches
+from layerscope_server.diff.compute import Run, compare
+from layerscope_server.diff.model import Outcome, Verdict
+from layerscope_server.diff.runs import network_run, usable_inferences
+from layerscope_server.explain.shifts import stretches
+from layerscope_server.query.inferences import Series
+from layerscope_server.report import model
 from tests.planted import GAP_NS, noisy
 
 _NUMBERS = itertools.count()

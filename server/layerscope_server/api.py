@@ -10,10 +10,10 @@ from typing import Self
 import duckdb
 import platformdirs
 
-from layerscope_server.analysis.catalog import open_catalog, open_store
-from layerscope_server.archive.sources import find_source
 from layerscope_server.errors import InputError
 from layerscope_server.importers.files import open_file
+from layerscope_server.query.public_views import open_catalog, open_store
+from layerscope_server.sources.finding import find_source
 from layerscope_server.store.folder import Store
 from layerscope_server.store.snapshot import open_snapshot
 

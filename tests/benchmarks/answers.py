@@ -14,8 +14,8 @@ from pathlib import Path
 
 import numpy as np
 
-from layerscope_server.analysis.diff import compare
-from layerscope_server.analysis.diff_model import Outcome, Verdict
+from layerscope_server.diff.compute import compare
+from layerscope_server.diff.model import Outcome, Verdict
 from tests import planted, program, simulated
 from tests.benchmarks.collector import peak_memory, send, warm_server
 from tests.benchmarks.traffic import SPANS_PER_INFERENCE, synthetic

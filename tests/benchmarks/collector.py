@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from layerscope_server.analysis.report import build_report
+from layerscope_server.report.compute import build_report
 from layerscope_server.store.folder import Store
 from layerscope_server.store.snapshot import open_snapshot
 from tests import program

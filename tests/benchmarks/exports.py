@@ -11,9 +11,9 @@ from pathlib import Path
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace
 
 import layerscope
-from layerscope_server.analysis.monitor import Monitor
 from layerscope_server.exports import FORMATS
-from layerscope_server.reporters.top_screen import Screen
+from layerscope_server.live.monitor import Monitor
+from layerscope_server.live.screen import Screen
 from layerscope_server.store.folder import Store
 from layerscope_server.store.importing import import_capture
 from tests import program

@@ -21,7 +21,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from layerscope_server.archive.catalog import Catalog
+from layerscope_server.archive.inventory import Inventory
 from layerscope_server.archive.location import parse_location
 from layerscope_server.archive.storage import in_parallel, open_storage
 from layerscope_server.archive.writer import Archiver
@@ -136,9 +136,9 @@ def folder(peer):
 def pieces(_):
     """The cost of a file: 50 recordings of 100 small pieces, each a link to the same one."""
     with tempfile.TemporaryDirectory() as scratch:
-        catalog = Catalog(open_storage(parse_location(scratch)))
-        Archiver(catalog.storage).send(_imported(Store(Path(scratch, "store")), 30))
-        [entry] = catalog.entries(catalog.pieces(catalog.dates()))
+        inventory = Inventory(open_storage(parse_location(scratch)))
+        Archiver(inventory.storage).send(_imported(Store(Path(scratch, "store")), 30))
+        [entry] = inventory.entries(inventory.pieces(inventory.dates()))
         [first], summary = entry.pieces, entry.head.summary
         for number, place in itertools.product(range(50), range(100)):
             piece = first._replace(recording=f"{number:012x}-{0:012}", start=place, end=place + 1)
@@ -186,9 +186,9 @@ def archiving(_):
             server.stop()
         took, after = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN)
         cpu, millions = sum(after[:2]) - sum(before[:2]), inferences * SPANS_PER_INFERENCE / 1e6
-        catalog = Catalog(open_storage(parse_location(url)))
-        [entry] = catalog.entries(catalog.pieces(catalog.dates()))
-        assert catalog.spans_in(entry) == inferences * SPANS_PER_INFERENCE
+        inventory = Inventory(open_storage(parse_location(url)))
+        [entry] = inventory.entries(inventory.pieces(inventory.dates()))
+        assert inventory.spans_in(entry) == inferences * SPANS_PER_INFERENCE
         print(f"socket to S3: {millions / took:.2f} million spans a second, {cpu / millions:.2f} s of CPU a million")
     for count, inferences in (8, 4500), (300, 30):
         with tempfile.TemporaryDirectory() as scratch:

@@ -105,7 +105,7 @@ def live(folder):
     with program.Server(folder / "live", "--no-armnn", "--http", "127.0.0.1:0") as server, chromium() as browser:
         program.eventually(lambda: server.get("/healthz")[0] == 200)
         family = psutil.Process(server.process.pid)
-        [web] = [child for child in family.children() if "web.server" in child.cmdline()[-1]]
+        [web] = [child for child in family.children() if "viewer.server" in child.cmdline()[-1]]
         print(f"The web server, before any viewer: {web.memory_info().rss / 1e6:.0f} MB")
         with layerscope.connect("{}:{}".format(*server.address)) as client:
             network, page, delays = client.network("net"), new_page(browser), []

@@ -9,9 +9,9 @@ import time
 import pytest
 
 import layerscope
-from layerscope_server.analysis import monitor as monitoring
-from layerscope_server.analysis.monitor import Monitor
-from layerscope_server.reporters.top_screen import Screen
+from layerscope_server.live import monitor as monitoring
+from layerscope_server.live.monitor import Monitor
+from layerscope_server.live.screen import Screen
 from layerscope_server.store import pruning
 from layerscope_server.store.appender import Appender
 from layerscope_server.store.importing import import_capture

@@ -5,14 +5,14 @@ import functools
 import os
 from datetime import UTC, datetime
 
-from layerscope_server.archive.catalog import Catalog
+from layerscope_server.archive.inventory import Inventory
 from layerscope_server.archive.location import parse_location
 from layerscope_server.archive.storage import open_storage
 from layerscope_server.archive.writer import Archiver
-from layerscope_server.fleet.engines import open_engine
-from layerscope_server.fleet.report import build_report
+from layerscope_server.fleet.compute import build_report
 from layerscope_server.fleet.scope import Scope
-from layerscope_server.fleet.selection import Selection
+from layerscope_server.query.engine import open_engine
+from layerscope_server.sources.terms import Selection
 from layerscope_server.store.appender import Appender
 from layerscope_server.store.indexing import compress_next, index_next
 from layerscope_server.store.manifest import Ending, Manifest
@@ -82,9 +82,9 @@ def archive(store, url):
 
 
 def fleet(url, *terms, group_by=(), engine=None, cluster=None, warmup=0, by="layer"):
-    catalog, selection = Catalog(storage(url)), Selection.parse(*terms)
-    with open_engine(catalog.storage, engine, cluster) as opened:
-        scope = Scope(catalog, opened, selection.find(catalog), group_by, warmup)
+    inventory, selection = Inventory(storage(url)), Selection.parse(*terms)
+    with open_engine(inventory.storage, engine, cluster) as opened:
+        scope = Scope(inventory, opened, selection.find(inventory), group_by, warmup)
         return dataclasses.asdict(build_report(scope, selection, by))
 
 

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from layerscope_server.archive.catalog import Catalog, chain
+from layerscope_server.archive.inventory import Inventory, chain
 from layerscope_server.archive.layout import Piece
 from layerscope_server.archive.location import parse_location
 from layerscope_server.archive.reader import find_archived
@@ -129,8 +129,8 @@ def test_an_upload_that_stops_at_any_object_shows_only_whole_pieces(store, tmp_p
         broken.put = lambda *given, puts=puts: next(puts)(*given)
         with contextlib.suppress(StopIteration):
             Archiver(broken).send(recording)
-        catalog = Catalog(broken)
-        seen.append(len(catalog.pieces(catalog.dates())))
+        inventory = Inventory(broken)
+        seen.append(len(inventory.pieces(inventory.dates())))
         if seen[-1] > seen[max(allowed - 1, 0)]:  # from here on, it can only gain objects
             assert inferences(url) == 3 * seen[-1]
             assert reports.of(find_archived(f"{url}/latest"))["recording"]["spans"] == 15 * seen[-1]

@@ -14,8 +14,9 @@ from layerscope_server.api import Views
 from layerscope_server.archive.location import parse_location
 from layerscope_server.archive.reader import find_archived
 from layerscope_server.errors import InputError
-from layerscope_server.fleet import clickhouse, sides
-from layerscope_server.fleet.selection import Selection
+from layerscope_server.fleet import sides
+from layerscope_server.query import clickhouse_engine as clickhouse
+from layerscope_server.sources.terms import Selection
 from layerscope_server.store.importing import import_capture
 from tests import captures, reports
 from tests.fleet.fleets import archive, fleet, record, segments, steady, storage

@@ -77,7 +77,7 @@ async def test_a_killed_indexer_is_restarted(store, caplog):
     async with collecting(store) as address:
         await replay(address, captures.read("20.08/lossy"))
         [indexer] = [
-            child for child in psutil.Process().children() if "layerscope_server.store.worker" in child.cmdline()
+            child for child in psutil.Process().children() if "layerscope_server.upkeep.indexer" in child.cmdline()
         ]
         indexer.kill()
         await replay(address, captures.read("20.08/lossy.outfile"))

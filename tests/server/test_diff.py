@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from layerscope_server.analysis.diff import compare
-from layerscope_server.analysis.estimates import estimate, intervals
-from layerscope_server.analysis.matching import Graph, Node, match_layers, match_networks, unite
+from layerscope_server.diff.compute import compare
+from layerscope_server.diff.matching import Graph, Node, match_layers, match_networks, unite
 from layerscope_server.errors import InputError
+from layerscope_server.estimates import estimate, intervals
 from tests import planted, simulated
 from tests.planted import chain, connect, noisy, play, record, summarised
 from tests.simulated import as_run
@@ -258,7 +258,7 @@ def test_only_a_window_of_inferences_has_layers_and_they_come_late(diff_of):
 
 
 def test_a_long_recording_is_sampled_and_says_so(tmp_path, monkeypatch):
-    monkeypatch.setattr("layerscope_server.analysis.runs._MOST_SPANS", 900)
+    monkeypatch.setattr("layerscope_server.diff.runs._MOST_SPANS", 900)
     run = summarised(record(tmp_path / "run.bin", [[1000, 3000]] * 1100))
     (network,) = compare([run], [run]).networks
     assert [(x.base_count, x.base_ns) for x in (network.inference, network.layers[1])] == [(1000, 4600), (273, 3000)]

@@ -7,8 +7,8 @@ import threading
 import numpy as np
 import pytest
 
-from layerscope_server.analysis.shifts import SHORTEST, stretches
 from layerscope_server.errors import InputError
+from layerscope_server.explain.shifts import SHORTEST, stretches
 from tests import planted, reports, simulated
 from tests.planted import GAP_NS, chain, connect, explained, noisy, play, record
 from tests.streams import Stream

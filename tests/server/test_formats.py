@@ -9,8 +9,12 @@ import pytest
 from markdown_it import MarkdownIt
 
 from layerscope_server import text
-from layerscope_server.analysis.report import build_report
-from layerscope_server.reporters import as_csv, as_json, as_markdown, as_table, packet_dump
+from layerscope_server.render import as_json
+from layerscope_server.render import markdown as as_markdown
+from layerscope_server.render import packets as packet_dump
+from layerscope_server.render import table as as_table
+from layerscope_server.report import rows as as_csv
+from layerscope_server.report.compute import build_report
 from layerscope_server.store.snapshot import open_snapshot
 from tests import captures
 from tests.streams import Stream

@@ -10,13 +10,14 @@ import pytest
 
 from layerscope_protocol.framing import Framer
 from layerscope_server.errors import InputError
-from layerscope_server.store import indexing, worker
+from layerscope_server.store import indexing
 from layerscope_server.store.appender import Appender
 from layerscope_server.store.captures import open_capture
 from layerscope_server.store.compression import zstd
 from layerscope_server.store.folder import Store
 from layerscope_server.store.importing import import_capture
 from layerscope_server.store.manifest import Ending, Manifest
+from layerscope_server.upkeep import indexer as worker
 from tests import captures, reports
 
 NAME = "20.08/two_threads"

@@ -8,14 +8,14 @@ import psutil
 import pytest
 import trio
 
-from layerscope_server.analysis import tracks
-from layerscope_server.reporters.page_json import encode
-from layerscope_server.reporters.pages import open_pages
 from layerscope_server.store.appender import Appender
 from layerscope_server.store.manifest import Manifest
 from layerscope_server.store.snapshot import open_snapshot
-from layerscope_server.web.messages import Question
-from layerscope_server.web.questions import Asker
+from layerscope_server.viewer import tracks
+from layerscope_server.viewer.messages import Question
+from layerscope_server.viewer.page_json import encode
+from layerscope_server.viewer.pages import open_pages
+from layerscope_server.viewer.questions import Asker
 from tests import program
 from tests.streams import Stream
 from tests.viewer import recordings

@@ -14,7 +14,7 @@ from tests.viewer.browser import column, figures, visit
 
 def workers(server):
     family = psutil.Process(server.process.pid).children(recursive=True)
-    return [process for process in family if "layerscope_server.web.worker" in process.cmdline()]
+    return [process for process in family if "layerscope_server.viewer.worker" in process.cmdline()]
 
 
 def test_a_live_client_appears_updates_and_obeys(page, store, tmp_path):

@@ -8,9 +8,9 @@ import pytest
 from playwright.sync_api import expect
 
 from layerscope_server.importers.files import open_file
-from layerscope_server.reporters import as_html
 from layerscope_server.store.snapshot import open_snapshot
 from layerscope_server.text import printable
+from layerscope_server.viewer import offline as as_html
 from tests import captures, program
 from tests.viewer.browser import Viewer, column, figures, settle, visit
 from tests.viewer.recordings import MARKUP, PERIOD, SLOW

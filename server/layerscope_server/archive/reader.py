@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from layerscope_server.archive import layout
-from layerscope_server.archive.catalog import Catalog, Entry
+from layerscope_server.archive.inventory import Entry, Inventory
 from layerscope_server.archive.location import parse_location
 from layerscope_server.archive.storage import in_parallel, open_storage
 from layerscope_server.errors import InputError
@@ -27,7 +27,7 @@ _opened: dict[object, Recording] = {}
 class ArchivedRecording(Recording):
     """A temporary folder that fills as it is read: a report fetches no capture, and `dump` no table."""
 
-    _catalog: Catalog = field(compare=False)
+    _inventory: Inventory = field(compare=False)
     _entry: Entry = field(compare=False)
 
     def manifest(self) -> Manifest:
@@ -40,7 +40,7 @@ class ArchivedRecording(Recording):
         path = Recording.segment_path(self, offset, suffix)
         for piece in self._entry.pieces if suffix == COMPRESSED and not path.exists() else ():
             if piece.start == offset:
-                self._catalog.storage.fetch(piece.capture, path)
+                self._inventory.storage.fetch(piece.capture, path)
         return path
 
     def parts(self) -> list[Part]:
@@ -52,7 +52,7 @@ class ArchivedRecording(Recording):
         for name, digest in self._entry.head.definitions.items():
             wanted[parts[-1].path / f"{name}.parquet"] = pieces[-1].definitions(name, digest)
         absent = [path for path in wanted if not path.exists()]
-        list(in_parallel(lambda path: self._catalog.storage.fetch(wanted[path], path), absent))
+        list(in_parallel(lambda path: self._inventory.storage.fetch(wanted[path], path), absent))
         return parts
 
 
@@ -62,38 +62,38 @@ def find_archived(url: str) -> Recording:
     if name != LATEST and (not name or name.strip("0123456789abcdef-") or archive.endswith("/")):
         raise InputError("an archived recording is the archive's URL, a slash and an id, as in s3://BUCKET/PREFIX/ID")
     location = parse_location(archive)
-    catalog = Catalog(open_storage(location))
-    catalog.check()
-    dates = catalog.dates()
-    found = catalog.pieces(dates, _latest(catalog, dates) if name == LATEST else name)
+    inventory = Inventory(open_storage(location))
+    inventory.check()
+    dates = inventory.dates()
+    found = inventory.pieces(dates, _latest(inventory, dates) if name == LATEST else name)
     names = sorted({piece.recording for piece in found})
     if not names:
         raise InputError(f"no recording in {location} has an id that starts with {name!r}")
     if len(names) > 1:
         raise InputError(f"{name!r} starts {len(names)} ids ({', '.join(names[:4])}); give more of the one you mean")
-    [entry] = catalog.entries(found)
+    [entry] = inventory.entries(found)
     if (key := (location, *entry.pieces)) not in _opened:
         scratch = Path(tempfile.mkdtemp(prefix="layerscope-"))
         atexit.register(shutil.rmtree, scratch, ignore_errors=True)
-        _opened[key] = open_archived(catalog, entry, scratch)
+        _opened[key] = open_archived(inventory, entry, scratch)
     return _opened[key]
 
 
-def _latest(catalog: Catalog, dates: list[str]) -> str:
+def _latest(inventory: Inventory, dates: list[str]) -> str:
     """Of those that ran on the last day, the one that started last."""
     for date in reversed(dates):
-        if entries := catalog.entries(catalog.pieces([date])):
+        if entries := inventory.entries(inventory.pieces([date])):
             return max(entries, key=lambda entry: entry.head.manifest.started_unix_ns).name
-    raise InputError(f"there are no recordings in {catalog.storage.location}")
+    raise InputError(f"there are no recordings in {inventory.storage.location}")
 
 
-def open_archived(catalog: Catalog, entry: Entry, scratch: Path) -> Recording:
-    recording = ArchivedRecording(scratch / entry.id, catalog, entry)
+def open_archived(inventory: Inventory, entry: Entry, scratch: Path) -> Recording:
+    recording = ArchivedRecording(scratch / entry.id, inventory, entry)
     first, last = entry.pieces[0], entry.pieces[-1]
-    held, summary, notes = catalog.spans_in(entry), entry.head.summary, list(entry.head.manifest.notes)
+    held, summary, notes = inventory.spans_in(entry), entry.head.summary, list(entry.head.manifest.notes)
     recording.capture.mkdir(parents=True)
     if first.start:
-        before = catalog.commit(first).before
+        before = inventory.commit(first).before
         _write_summary(recording.base_path(first.start), before)
         held += before.spans
     if held != summary.spans:

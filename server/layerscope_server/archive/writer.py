@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from layerscope_server.archive import layout
-from layerscope_server.archive.catalog import Catalog, chain
+from layerscope_server.archive.inventory import Inventory, chain
 from layerscope_server.archive.layout import Commit, Piece
 from layerscope_server.archive.storage import Storage
 from layerscope_server.errors import InputError
@@ -53,7 +53,7 @@ class Archiver:
     """Threads may use it at once, each on its own recording. It keeps nothing on disk, so trusts no earlier run."""
 
     def __init__(self, storage: Storage) -> None:
-        self._storage, self._catalog = storage, Catalog(storage)
+        self._storage, self._inventory = storage, Inventory(storage)
         self._there: dict[Recording, _There] = {}
 
     def look_up(self, recording: Recording) -> None:
@@ -64,8 +64,8 @@ class Archiver:
         there, first = _There(layout.name_of(recording.id, manifest)), _date(manifest.started_unix_ns / 1e9)
         dates = [first]
         if recording.segments() not in ([], [0]) or recording.start:
-            dates += [date for date in self._catalog.dates() if date > first]
-        there.pieces = {(p.start, p.end): p for p in sorted(self._catalog.pieces(dates, there.name))}
+            dates += [date for date in self._inventory.dates() if date > first]
+        there.pieces = {(p.start, p.end): p for p in sorted(self._inventory.pieces(dates, there.name))}
         self._there[recording] = there
 
     def keep_only(self, recordings: list[Recording]) -> None:
@@ -106,7 +106,7 @@ class Archiver:
                 sent.pieces += 1
         if ended and not there.has_ending(parts[-1].end if parts else recording.start, manifest):
             last = chain(there.pieces.values())[-1]
-            commit = dataclasses.replace(self._catalog.commit(last), manifest=manifest)
+            commit = dataclasses.replace(self._inventory.commit(last), manifest=manifest)
             sent.bytes += self._commit(there, last._replace(revision=layout.revision_of(manifest)), commit)
         return sent
 

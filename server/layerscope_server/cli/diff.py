@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 import click
 
 from layerscope_server.archive.location import Location
-from layerscope_server.archive.sources import find_source
 from layerscope_server.cli.answering import answer_options, opened
 from layerscope_server.cli.options import archive_option, complete_source, give_way_to, store_option
 from layerscope_server.errors import InputError
+from layerscope_server.sources.finding import find_source
 
 if TYPE_CHECKING:
     from layerscope_server.store.folder import Store
@@ -108,10 +108,11 @@ def command(
     sides = [[] if is_selection(side, archive) else find_side(store, side) for side in (base, new)]
     for source in (*sides[0], *sides[1]):
         give_way_to(source)
-    from layerscope_server.analysis.diff import Run, compare, summarise
-    from layerscope_server.analysis.diff_model import Outcome
     from layerscope_server.cli.output import check_output, open_source, progress_bar, say
-    from layerscope_server.reporters import answers, diff_outline
+    from layerscope_server.diff import outline as diff_outline
+    from layerscope_server.diff.compute import Run, compare, summarise
+    from layerscope_server.diff.model import Outcome
+    from layerscope_server.render import answer as answers
 
     def run(source: "Recording | Path") -> Run:
         with open_source(source) as snapshot:

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from layerscope_server.archive.sources import find_source
 from layerscope_server.cli.options import give_way_to, source_argument, store_option
+from layerscope_server.sources.finding import find_source
 
 if TYPE_CHECKING:
     from layerscope_server.store.folder import Store
@@ -31,7 +31,7 @@ def command(source: str, format_: str, store: "Store") -> None:
     found = find_source(store, source)
     give_way_to(found)
     from layerscope_server.importers.files import open_file
-    from layerscope_server.reporters.packet_dump import json_lines, text_lines
+    from layerscope_server.render.packets import json_lines, text_lines
     from layerscope_server.store.captures import open_capture
 
     if format_ == "raw" and sys.stdout.isatty():

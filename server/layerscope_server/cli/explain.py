@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from layerscope_server.archive.sources import find_source
 from layerscope_server.cli.answering import answer_options, opened
 from layerscope_server.cli.options import give_way_to, source_argument, store_option
+from layerscope_server.sources.finding import find_source
 
 if TYPE_CHECKING:
     from layerscope_server.store.folder import Store
@@ -40,9 +40,10 @@ def command(
     """
     found = find_source(store, source)
     give_way_to(found)
-    from layerscope_server.analysis.explain import explain
     from layerscope_server.cli.output import check_output, open_source
-    from layerscope_server.reporters import answers, explain_outline
+    from layerscope_server.explain import outline as explain_outline
+    from layerscope_server.explain.compute import explain
+    from layerscope_server.render import answer as answers
 
     check_output(output, found)
     with open_source(found) as snapshot:

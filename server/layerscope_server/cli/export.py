@@ -10,11 +10,11 @@ from typing import IO, TYPE_CHECKING
 
 import click
 
-from layerscope_server.archive.sources import find_source
 from layerscope_server.cli.options import give_way_to, output_option, source_argument, store_option
 from layerscope_server.cli.service_options import Quantity
 from layerscope_server.errors import InputError
 from layerscope_server.exports import FORMATS, WHOLE, Outcome, Selection, export
+from layerscope_server.sources.finding import find_source
 from layerscope_server.text import plural
 
 if TYPE_CHECKING:
@@ -116,9 +116,9 @@ def _send(snapshot: "Snapshot", url: str, selection: Selection, progress: "Progr
 
 
 def say_loss(snapshot: "Snapshot", prefix: str = "") -> None:
-    from layerscope_server.analysis.overview import overview
     from layerscope_server.cli.output import say
-    from layerscope_server.reporters.outline import describe_loss
+    from layerscope_server.report.outline import describe_loss
+    from layerscope_server.report.overview import overview
 
     report = overview(snapshot)
     for line in ([f"Loss: {loss}"] if (loss := describe_loss(report.loss)) else []) + report.notes:

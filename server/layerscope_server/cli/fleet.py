@@ -30,22 +30,22 @@ def command(
     """
     if given["cluster"] and not given["engine"]:
         raise click.UsageError("--cluster needs --engine.")
-    from layerscope_server.archive.catalog import Catalog
+    from layerscope_server.archive.inventory import Inventory
     from layerscope_server.archive.storage import open_storage
     from layerscope_server.cli.answering import opened
     from layerscope_server.cli.output import check_output, progress_bar, say
-    from layerscope_server.fleet import as_csv
-    from layerscope_server.fleet.engines import open_engine
+    from layerscope_server.fleet import rows as as_csv
+    from layerscope_server.fleet.compute import build_report
     from layerscope_server.fleet.outline import outline
-    from layerscope_server.fleet.report import build_report
     from layerscope_server.fleet.scope import Scope
-    from layerscope_server.fleet.selection import Selection, check_key
-    from layerscope_server.reporters import answers
+    from layerscope_server.query.engine import open_engine
+    from layerscope_server.render import answer as answers
+    from layerscope_server.sources.terms import Selection, check_key
 
     wanted = Selection.parse(*selection)
     keys = list(dict.fromkeys(check_key(key.strip()) for keys in given["group_by"] for key in keys.split(",")))
     check_output(output)
-    catalog = Catalog(open_storage(archive))
+    catalog = Inventory(open_storage(archive))
     entries = wanted.find(catalog)
     with (
         progress_bar("Fetching") as progress,

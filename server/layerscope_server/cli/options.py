@@ -13,7 +13,7 @@ from click.shell_completion import CompletionItem
 from layerscope_server.archive.location import parse_location
 from layerscope_server.errors import InputError
 from layerscope_server.priority import NICENESS
-from layerscope_server.reporters import FORMATS
+from layerscope_server.render import FORMATS
 from layerscope_server.text import printable
 
 if TYPE_CHECKING:

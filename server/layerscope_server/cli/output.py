@@ -10,13 +10,13 @@ from typing import Any
 
 import click
 
-from layerscope_server.analysis.model import Report
-from layerscope_server.analysis.report import build_report
 from layerscope_server.cli.answering import opened
 from layerscope_server.errors import InputError
 from layerscope_server.importers.files import open_file
-from layerscope_server.reporters import FORMATS
-from layerscope_server.reporters.outline import describe_coverage, describe_loss
+from layerscope_server.render import FORMATS
+from layerscope_server.report.compute import build_report
+from layerscope_server.report.model import Report
+from layerscope_server.report.outline import describe_coverage, describe_loss
 from layerscope_server.store.captures import Progress
 from layerscope_server.store.recording import Recording
 from layerscope_server.store.snapshot import Snapshot, open_snapshot
@@ -69,14 +69,14 @@ def open_source(source: Recording | Path) -> Iterator[Snapshot]:
 def make_report(source: Recording | Path, warmup: int, by: str, format_: str) -> Report:
     with open_source(source) as snapshot:
         if format_ == "html":
-            from layerscope_server.reporters.as_html import illustrate
+            from layerscope_server.viewer.offline import illustrate
 
             return illustrate(snapshot, warmup=warmup, by=by)
         return build_report(snapshot, warmup=warmup, by=by)
 
 
 def write_reports(reports: Sequence[Report], format_: str, output: Path | None) -> None:
-    writer = importlib.import_module(f"layerscope_server.reporters.{FORMATS[format_]}")
+    writer = importlib.import_module(f"layerscope_server.{FORMATS[format_]}")
     with opened(output) as file:
         writer.write(reports, file)
     if format_ == "csv":  # which has no place for them

@@ -12,11 +12,11 @@ import duckdb
 import pyarrow as pa
 from rich.cells import cell_len
 
-from layerscope_server.analysis.catalog import open_catalog
 from layerscope_server.cli.export import open_output
 from layerscope_server.cli.output import say
 from layerscope_server.errors import InputError
 from layerscope_server.exports.tables import write_csv, write_parquet
+from layerscope_server.query.public_views import open_catalog
 from layerscope_server.store.snapshot import Snapshot
 from layerscope_server.text import printable
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from layerscope_server.archive.sources import find_source
 from layerscope_server.cli.options import give_way_to, report_options, source_argument, store_option
+from layerscope_server.sources.finding import find_source
 
 if TYPE_CHECKING:
     from layerscope_server.store.folder import Store

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from layerscope_server.archive.sources import find_source
 from layerscope_server.cli.export import refuse_terminal, say_loss
 from layerscope_server.cli.options import complete_recording, give_way_to, output_options, store_option
+from layerscope_server.sources.finding import find_source
 from layerscope_server.text import plural
 
 if TYPE_CHECKING:
@@ -39,9 +39,9 @@ def command(query: str, sources: tuple[str, ...], format_: str, output: Path | N
     found = list(dict.fromkeys(find_source(store, source) for source in sources))
     for source in found or [recording for recording, manifest in store.listing()[0] if not manifest.ending]:
         give_way_to(source)
-    from layerscope_server.analysis.catalog import open_store
     from layerscope_server.cli.output import check_output, open_source, say
     from layerscope_server.cli.query import answer
+    from layerscope_server.query.public_views import open_store
 
     check_output(output)
     for source in found:
@@ -57,8 +57,8 @@ def command(query: str, sources: tuple[str, ...], format_: str, output: Path | N
 
 
 def _say_store(store: "Store", snapshots: "list[Snapshot]") -> None:
-    from layerscope_server.analysis.overview import overview
     from layerscope_server.cli.output import say
+    from layerscope_server.report.overview import overview
 
     if not snapshots:
         say(f"There are no recordings in {store.path}. Try: layerscope demo")

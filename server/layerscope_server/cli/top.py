@@ -19,8 +19,8 @@ from layerscope_server.priority import run_only_when_idle
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from layerscope_server.analysis.monitor import Monitor
-    from layerscope_server.reporters.top_screen import Screen
+    from layerscope_server.live.monitor import Monitor
+    from layerscope_server.live.screen import Screen
     from layerscope_server.store.folder import Store
 
 _READING_SECONDS = 0.7  # at most, for one screen
@@ -48,9 +48,9 @@ def command(recordings: tuple[str, ...], interval: float, once: bool, store: "St
     for recording, manifest in store.listing()[0]:
         if not manifest.ending:
             give_way_to(recording)
-    from layerscope_server.analysis.monitor import Monitor
-    from layerscope_server.reporters.as_table import TextConsole
-    from layerscope_server.reporters.top_screen import Screen
+    from layerscope_server.live.monitor import Monitor
+    from layerscope_server.live.screen import Screen
+    from layerscope_server.render.table import TextConsole
 
     console, monitor = TextConsole(highlight=False), Monitor(store, chosen, give_way_to)
     interactive = not once and sys.stdout.isatty() and not console.is_dumb_terminal

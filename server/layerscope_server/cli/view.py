@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 import click
 
-from layerscope_server.archive.sources import find_source
 from layerscope_server.cli import service_options
 from layerscope_server.cli.options import complete_recording, require_server_extra, store_option
 from layerscope_server.errors import InputError
+from layerscope_server.sources.finding import find_source
 
 if TYPE_CHECKING:
     import socket
@@ -79,7 +79,7 @@ def _serve(shown: object, listeners: "list[socket.socket]", token: str | None, u
 
     import trio
 
-    from layerscope_server.web.server import serve_viewer
+    from layerscope_server.viewer.server import serve_viewer
 
     async def signalled() -> None:
         hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # as under nohup

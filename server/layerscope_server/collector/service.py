@@ -51,9 +51,9 @@ class Collector:
         shared["store"] = str(settings.store.path)
         self._archiver, self._archive_failing = None, False
         if settings.archive:
-            self._archiver = Child("archiver", "layerscope_server.archive.worker", shared, on_line=self._archived)
+            self._archiver = Child("archiver", "layerscope_server.upkeep.archiver", shared, on_line=self._archived)
             shared = shared | {"max_bytes": None, "max_seconds": None}  # the archiver prunes, as it knows what is safe
-        self._indexer = Child("indexer", "layerscope_server.store.worker", shared, on_line=self._indexed)
+        self._indexer = Child("indexer", "layerscope_server.upkeep.indexer", shared, on_line=self._indexed)
         descriptors = [listener.fileno() for listener in http]
         web_settings = {
             "log_format": settings.log_format,
@@ -62,7 +62,9 @@ class Collector:
             **(web_settings or {}),
         }
         self._web = (
-            Child("web server", "layerscope_server.web.server", web_settings, descriptors=descriptors) if http else None
+            Child("web server", "layerscope_server.viewer.server", web_settings, descriptors=descriptors)
+            if http
+            else None
         )
 
     def stop(self) -> None:

@@ -13,8 +13,8 @@ from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, ScopeSpans, Span, Status
 
 import layerscope
-from layerscope_server.analysis.catalog import clock_offset
 from layerscope_server.exports.extract import Extract, Subject
+from layerscope_server.query.public_views import clock_offset
 from layerscope_server.store.manifest import Ending
 from layerscope_server.text import printable
 

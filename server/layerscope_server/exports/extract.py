@@ -11,10 +11,10 @@ import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from layerscope_server.analysis.catalog import SPANS, batches, open_catalog
-from layerscope_server.analysis.views import interruptible
 from layerscope_server.errors import InputError
 from layerscope_server.exports import WHOLE, Outcome, Selection
+from layerscope_server.query.database import interruptible
+from layerscope_server.query.public_views import SPANS, batches, open_catalog
 from layerscope_server.store.captures import Progress, no_progress
 from layerscope_server.store.snapshot import Snapshot
 from layerscope_server.text import duration, plural

@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Iterator
 from datetime import UTC
 
-from layerscope_server.analysis.model import Loss
-from layerscope_server.analysis.report import count_loss
 from layerscope_server.fleet import model
 from layerscope_server.fleet.scope import Scope
-from layerscope_server.fleet.selection import Selection
+from layerscope_server.report.compute import count_loss
+from layerscope_server.report.model import Loss
+from layerscope_server.sources.terms import Selection
 from layerscope_server.store.manifest import Ending
 from layerscope_server.store.snapshot import Snapshot
 from layerscope_server.text import plural

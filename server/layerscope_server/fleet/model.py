@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from layerscope_server.analysis import model
+from layerscope_server.report import model
 
 Group = dict[str, str | None]
 """The value of each key of `--group-by`."""

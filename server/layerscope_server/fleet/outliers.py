@@ -4,11 +4,11 @@ import math
 import statistics
 from collections.abc import Iterator
 
-from layerscope_server.analysis.model import Times
 from layerscope_server.fleet import queries
+from layerscope_server.fleet.culprits import culprit, typical_times
 from layerscope_server.fleet.model import Network, Outlier
 from layerscope_server.fleet.scope import Scope
-from layerscope_server.fleet.typical import culprit, typical_times
+from layerscope_server.report.model import Times
 
 ByDevice = dict[tuple[int, int], dict[int, Times]]
 """By cohort and slot, the times of each device's inferences."""

@@ -6,12 +6,12 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator
 
-from layerscope_server.analysis.model import Times, ranking, weight
+from layerscope_server.fleet.culprits import culprit, typical_times
 from layerscope_server.fleet.model import Group, Network, Report
-from layerscope_server.fleet.typical import culprit, typical_times
-from layerscope_server.reporters import outline as single
-from layerscope_server.reporters.answers import lost, signed
-from layerscope_server.reporters.outline import Cell, Section
+from layerscope_server.render.answer import lost, signed
+from layerscope_server.report import outline as single
+from layerscope_server.report.model import Times, ranking, weight
+from layerscope_server.report.outline import Cell, Section
 from layerscope_server.text import duration, plural, printable
 
 _MOST_COLUMNS, _MOST_OUTLIERS, _MOST_NOTES = 8, 20, 20  # JSON has them all

@@ -4,14 +4,14 @@ import re
 from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
-from layerscope_server.analysis.model import Times
-from layerscope_server.archive.catalog import Catalog, Entry
+from layerscope_server.archive.inventory import Entry, Inventory
 from layerscope_server.archive.storage import in_parallel
 from layerscope_server.errors import InputError
 from layerscope_server.fleet import queries
-from layerscope_server.fleet.engines import Engine, Table
-from layerscope_server.fleet.selection import DATE, value_of
-from layerscope_server.fleet.structures import Structures
+from layerscope_server.query.engine import Engine, Table
+from layerscope_server.query.structures import Structures
+from layerscope_server.report.model import Times
+from layerscope_server.sources.terms import DATE, value_of
 
 
 class Place(NamedTuple):
@@ -31,7 +31,7 @@ def device_of(entry: Entry) -> str:
 
 class Scope:
     def __init__(
-        self, catalog: Catalog, engine: Engine, entries: list[Entry], group_by: Sequence[str] = (), warmup: int = 0
+        self, catalog: Inventory, engine: Engine, entries: list[Entry], group_by: Sequence[str] = (), warmup: int = 0
     ) -> None:
         self.catalog, self.entries, self.warmup, self._engine = catalog, entries, warmup, engine
         self.structures = Structures(catalog.storage, entries)

@@ -5,12 +5,12 @@ import random
 import tempfile
 from pathlib import Path
 
-from layerscope_server.analysis.diff import Run, summarise
-from layerscope_server.archive.catalog import Catalog, Entry
+from layerscope_server.archive.inventory import Entry, Inventory
 from layerscope_server.archive.location import Location
 from layerscope_server.archive.reader import open_archived
 from layerscope_server.archive.storage import in_parallel, open_storage
-from layerscope_server.fleet.selection import Selection
+from layerscope_server.diff.compute import Run, summarise
+from layerscope_server.sources.terms import Selection
 from layerscope_server.store.captures import Progress, no_progress
 from layerscope_server.store.snapshot import open_snapshot
 
@@ -23,7 +23,7 @@ def selected_runs(
     archive: Location, terms: str, warmup: int | None, progress: Progress = no_progress
 ) -> tuple[list[Run], int]:
     """Also gives how many recordings were selected, which is more if these are a sample."""
-    selection, catalog = Selection.parse(terms), Catalog(open_storage(archive))
+    selection, catalog = Selection.parse(terms), Inventory(open_storage(archive))
     entries = selection.find(catalog)
     sample = entries if len(entries) <= MOST_RUNS else random.Random(0).sample(entries, MOST_RUNS)
 

@@ -1,1 +1,0 @@
-"""Questions about a snapshot, answered by DuckDB."""

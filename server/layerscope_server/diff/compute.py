@@ -1,0 +1,232 @@
+"""What changed between two sets of runs, layer by layer: `summarise` each recording, then `compare` them."""
+
+import math
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from layerscope_server.diff.gate import judge
+from layerscope_server.diff.matching import Graph, match_layers, match_networks, unite
+from layerscope_server.diff.model import Change, Diff, NetworkDiff, Source, Unmatched, Verdict
+from layerscope_server.diff.runs import Measure, NetworkRun, Run, summarise
+from layerscope_server.errors import InputError
+from layerscope_server.estimates import CONFIDENCE, FEWEST_RELATIVE, Estimate, Row, intervals, levelled
+
+__all__ = ["Diff", "Run", "compare", "summarise"]
+
+_DISTURBED_RATIO, _DISTURBED_ERROR = 3, 0.01  # of a run's standard error: to that of the median run, and outright
+_WIDEST_LOG = 50  # keeps a hopeless interval finite, for JSON
+_Measures = list[Measure | None]
+"""One for each run of a side."""
+_Row = tuple[Change, Row]
+
+
+@dataclass(slots=True)
+class _Side:
+    """One network, over the runs of one side."""
+
+    graph: Graph
+    titles: list[str]
+    backends: list[str | None]
+    inference: _Measures
+    no_layer: _Measures
+    layers: dict[tuple[int, bool], _Measures]
+    disturbed: int
+
+
+def compare(
+    base: Sequence[Run],
+    new: Sequence[Run],
+    *,
+    fail_above: float | None = None,
+    min_share: float = 1.0,
+    network: str | None = None,
+    relative: bool = False,
+) -> Diff:
+    """`fail_above` and `min_share` are in percent. `network` keeps only the networks of that name, on either side.
+
+    With `relative`, each layer's change is measured against that of its network's median layer.
+    """
+    diff = Diff(
+        fail_above_percent=fail_above,
+        min_share_percent=min_share,
+        confidence=CONFIDENCE,
+        base=[Source(id=run.id, process=run.process, loss=run.loss, notes=run.notes) for run in base],
+        new=[Source(id=run.id, process=run.process, loss=run.loss, notes=run.notes) for run in new],
+    )
+    before, after = _gather(base, relative), _gather(new, relative)
+    partners = match_networks([side.graph for side in before], [side.graph for side in after])
+    names = {side.graph.name for side in (*before, *after)}
+    if network is not None and network not in names:
+        raise InputError(f"no network named {network!r} ran; those that did: {', '.join(sorted(names)) or 'none'}")
+    removed = [side.graph.name for i, side in enumerate(before) if i not in partners]
+    added = [after[i].graph.name for i in sorted(set(range(len(after))) - set(partners.values()))]
+    diff.removed_networks = [name for name in removed if network in (None, name)]
+    diff.added_networks = [name for name in added if network in (None, name)]
+    tables = []
+    for i, j in sorted(partners.items()):
+        if network in (None, before[i].graph.name, after[j].graph.name):
+            result, rows = _lay_out(before[i], after[j])
+            diff.networks.append(result)
+            rows = [(change, row) for change, row in rows if any(row[0]) and any(row[1])]
+            result.relative = relative and len(rows) >= FEWEST_RELATIVE + 2
+            if result.relative:  # The whole inference comes first, and stays as it was measured.
+                changes, estimates = zip(*rows[1:], strict=True)
+                tables += [rows[:1], list(zip(changes, levelled(estimates), strict=True))]
+            else:
+                tables.append(rows)
+    tests = sum(map(len, tables))
+    for rows in filter(None, tables):
+        for (change, _), (log, margin) in zip(rows, intervals([row for _, row in rows], tests), strict=True):
+            ends = log, log - margin, min(log + margin, _WIDEST_LOG)
+            change.change_percent, change.low_percent, change.high_percent = (100 * math.expm1(x) for x in ends)
+            clear = Verdict.SLOWER if log > 0 else Verdict.FASTER
+            change.verdict = clear if abs(log) > margin else Verdict.NO_CLEAR_CHANGE
+    judge(diff, relative=relative)
+    known = {run.fingerprint for run in base if run.fingerprint}
+    if again := next((run.id for run in new if run.fingerprint in known), None):
+        diff.notes.append(f"{again} is on both sides, under this name or another.")
+    return diff
+
+
+def _gather(runs: Sequence[Run], relative: bool) -> list[_Side]:
+    found: list[list[NetworkRun]] = []
+    # Two lone networks are taken for the same across the sides, but within a side they have to be alike.
+    for run in runs:
+        known = match_networks([each.graph for each in run.networks], [each[0].graph for each in found], lone=False)
+        for index, each in enumerate(run.networks):
+            if index in known:
+                found[known[index]].append(each)
+            else:
+                found.append([each])
+    return [_side(list(map(_steadied, each)) if relative else each) for each in found]
+
+
+def _steadied(run: NetworkRun) -> NetworkRun:
+    def steadied(measure: Measure) -> Measure:
+        return measure._replace(estimate=measure.steadied)
+
+    layers = {key: steadied(measure) for key, measure in run.layers.items()}
+    return replace(run, no_layer=run.no_layer and steadied(run.no_layer), layers=layers)
+
+
+def _undisturbed(runs: list[NetworkRun]) -> list[NetworkRun]:
+    """Without those that were far less steady than most. How fast a run was plays no part in this."""
+    noise = {}
+    for index, run in enumerate(runs):
+        measures = run.inference, *run.layers.values()
+        if found := [(x.estimate.variance, x.estimate.variance * x.inferences) for x in measures if x.estimate]:
+            noise[index] = np.sqrt(np.median(found, axis=0))  # the second, so that being short is not enough
+    if len(noise) < 3:
+        return runs
+    limit = np.maximum(_DISTURBED_RATIO * np.median(list(noise.values()), axis=0), (_DISTURBED_ERROR, 0))
+    return [run for index, run in enumerate(runs) if index not in noise or not all(noise[index] > limit)]
+
+
+def _side(everything: list[NetworkRun]) -> _Side:
+    runs = _undisturbed(everything)
+    nodes, places = unite(run.graph.nodes for run in runs)
+    backends: list[set[str]] = [set() for _ in nodes]
+    layers: dict[tuple[int, bool], _Measures] = {}
+    for number, (run, place) in enumerate(zip(runs, places, strict=True)):
+        for index, backend in enumerate(run.backends):
+            backends[place[index]].update([backend] if backend else [])
+        for (index, device), measure in run.layers.items():
+            if (key := (place[index], device)) not in layers:
+                layers[key] = [None] * len(runs)
+            layers[key][number] = measure
+    names = Counter(node.name for node in nodes)
+    seen: Counter[str] = Counter()
+    titles = []
+    for node in nodes:
+        seen[node.name] += 1
+        titles.append(f"{node.name} #{seen[node.name]}" if names[node.name] > 1 else node.name)
+    return _Side(
+        Graph(runs[0].graph.name, nodes),
+        titles,
+        [", ".join(sorted(each)) or None for each in backends],
+        [run.inference for run in runs],
+        [run.no_layer for run in runs],
+        layers,
+        len(everything) - len(runs),
+    )
+
+
+def _lay_out(base: _Side, new: _Side) -> tuple[NetworkDiff, list[_Row]]:
+    """All of a network's comparison but the intervals, and the rows that need them."""
+    rows: list[_Row] = []
+
+    def change(name: str, before: _Measures, after: _Measures) -> Change:
+        made = Change(
+            network=new.graph.name,
+            name=name,
+            title=name,
+            base_count=sum(measure.inferences for measure in before if measure),
+            new_count=sum(measure.inferences for measure in after if measure),
+            base_ns=_typical(before),
+            new_ns=_typical(after),
+            share=max(_share(before), _share(after)),
+        )
+        rows.append((made, (_estimates(before), _estimates(after))))
+        return made
+
+    runs = [sum(map(bool, _estimates(side.inference))) for side in (base, new)]
+    result = NetworkDiff(
+        name=new.graph.name,
+        base_name=base.graph.name,
+        base_runs=runs[0],
+        new_runs=runs[1],
+        disturbed_runs=base.disturbed + new.disturbed,
+        between_runs=all(runs) and sum(runs) > 2,
+        inference=change("(inference)", base.inference, new.inference),
+    )
+    partners = match_layers(new.graph.nodes, base.graph.nodes)
+    for j, i in sorted(partners.items()):
+        node, backends = new.graph.nodes[j], (base.backends[i], new.backends[j])
+        moved = all(backends) and backends[0] != backends[1]
+        clocks = [device for device in (False, True) if (i, device) in base.layers or (j, device) in new.layers]
+        for device in clocks or [False] * moved:
+            layer = change(node.name, base.layers.get((i, device), []), new.layers.get((j, device), []))
+            layer.title, layer.op, layer.device_time = new.titles[j], node.op or base.graph.nodes[i].op, device
+            layer.base_backend, layer.new_backend = backends
+            result.layers.append(layer)
+        if moved:
+            result.moved.append(result.layers[-max(len(clocks), 1)])
+    if any(base.no_layer) and any(new.no_layer):
+        result.no_layer = change("(no layer)", base.no_layer, new.no_layer)
+    result.added, result.removed = _unmatched(new, set(partners)), _unmatched(base, set(partners.values()))
+    return result, rows
+
+
+def _unmatched(side: _Side, matched: set[int]) -> list[Unmatched]:
+    found = []
+    for index, node in enumerate(side.graph.nodes):
+        if index not in matched:
+            measures = max((side.layers.get((index, device), []) for device in (False, True)), key=_share)
+            found.append(
+                Unmatched(
+                    name=node.name,
+                    title=side.titles[index],
+                    op=node.op,
+                    backend=side.backends[index],
+                    time_ns=_typical(measures),
+                    share=_share(measures),
+                )
+            )
+    return found
+
+
+def _estimates(measures: _Measures) -> list[Estimate | None]:
+    return [measure.estimate if measure else None for measure in measures]
+
+
+def _typical(measures: _Measures) -> int | None:
+    logs = [each.log for each in _estimates(measures) if each]
+    return round(math.exp(statistics.fmean(logs))) if logs else None
+
+
+def _share(measures: _Measures) -> float:
+    return statistics.median([measure.share for measure in measures if measure] or [0.0])

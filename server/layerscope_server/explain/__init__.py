@@ -1,0 +1,1 @@
+"""Why the slow inferences were slow."""

@@ -1,0 +1,119 @@
+"""An explanation as plain values. Its JSON is these fields, which `docs/explain.md` describes."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from layerscope_server.report.model import Loss
+
+
+class Pattern(StrEnum):
+    FIRST = "first"
+    STALL = "stall"
+    BURST = "burst"
+    SHIFT = "shift"
+    ORDINARY = "ordinary"
+
+
+@dataclass(slots=True, kw_only=True)
+class Cause:
+    """A part of the inference that took longer than usual. For a shift to faster, one that took less."""
+
+    kind: str
+    """`layer`, `device`, `span`, `inference` (of another network) or `gap`."""
+    name: str
+    title: str
+    layer: int | None
+    """The layer's id. For a gap, that of the layer after it, if there is one."""
+    time_ns: int
+    usual_ns: int
+    excess_ns: int
+    share: float
+    """Of the whole excess."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Activity:
+    """Work on another thread or task, at the same time."""
+
+    kind: str
+    """`inference`, `layer`, `span` or `load`."""
+    name: str
+    threads: list[int]
+    overlap_ns: int
+    share: float
+    usual_share: float
+    """Of the inference that it overlapped, and of a usual one."""
+    unusual: bool
+
+
+@dataclass(slots=True, kw_only=True)
+class Reading:
+    """A counter, in its unit. A delta is a rate, for each second."""
+
+    id: int
+    name: str
+    unit: str | None
+    kind: str
+    value: float
+    usual: float
+    unusual: bool
+
+
+@dataclass(slots=True, kw_only=True)
+class Evidence:
+    text: str = ""
+    causes: list[Cause] = field(default_factory=list)
+    meanwhile: list[Activity] = field(default_factory=list)
+    counters: list[Reading] = field(default_factory=list)
+
+
+@dataclass(slots=True, kw_only=True)
+class Inference(Evidence):
+    number: int
+    id: int
+    start_ns: int
+    duration_ns: int
+    excess_ns: int
+    """Over the network's median."""
+    failed: bool
+    pattern: Pattern
+
+
+@dataclass(slots=True, kw_only=True)
+class Shift(Evidence):
+    """A lasting change in the inferences' time. Its evidence sets the stretch after it against that before."""
+
+    number: int
+    """The inference with which it began."""
+    start_ns: int
+    settled: int
+    """The first at the new level: later than `number` if the shift was gradual."""
+    until: int
+    """The last at the new level."""
+    before_ns: int
+    after_ns: int
+    change_percent: float
+
+
+@dataclass(slots=True, kw_only=True)
+class NetworkExplanation:
+    id: int
+    name: str
+    count: int
+    median_ns: int
+    stalls: int
+    """Inferences that stand out from those around them."""
+    shift_count: int
+    shifts: list[Shift]
+    """The largest few, in order of time."""
+    inferences: list[Inference]
+
+
+@dataclass(slots=True, kw_only=True)
+class Explanation:
+    schema: int = 1
+    recording: str
+    process: str
+    networks: list[NetworkExplanation]
+    loss: Loss
+    notes: list[str]

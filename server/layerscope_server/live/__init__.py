@@ -1,0 +1,1 @@
+"""What the runtimes are doing now, for `top`."""

@@ -1,0 +1,138 @@
+"""What a runtime has been doing lately: rates, latencies and the hottest layers, from a bounded number of spans."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from layerscope_server.live.follower import Columns
+from layerscope_server.timeline.codes import SpanKind
+from layerscope_server.timeline.definitions import Row
+
+WINDOW_NS = 10 * 10**9
+"""Rates, percentiles and layers cover this long, or else as much as is kept."""
+HISTORY_NS = 60 * 10**9
+MAX_SPANS = 200_000
+"""Kept of each network: its inferences, and as many other spans."""
+_MAX_NETWORKS = 32
+NO_NETWORK = -1
+
+
+class Pace(NamedTuple):
+    """Of a network's inferences. The percentiles are None if there was none in the window."""
+
+    per_second: float
+    p50_ns: int | None
+    p99_ns: int | None
+    history: list[float | None]
+    """The median of each equal stretch of `history_ns`, or None if no inference ended in it."""
+    history_ns: int
+
+
+class Hot(NamedTuple):
+    name: str
+    op: str | None
+    backend: str | None
+    device_time: bool
+    runs: int
+    self_ns: int
+    share: float | None
+    """Of the self time on the host of all that is listed."""
+
+
+@dataclass(slots=True)
+class Heat:
+    layers: list[Hot] = field(default_factory=list)
+    covers_ns: int = 0
+    until_ns: int = 0
+
+
+class Activity:
+    def __init__(self) -> None:
+        self.latest_ns = 0
+        # By the network that the spans name. Layers that were sent after their inference name none.
+        self._inferences: dict[int, Columns] = {}
+        self._others: dict[int, Columns] = {}
+
+    def add(self, spans: Columns) -> None:
+        ends, is_inference = spans["start_ns"] + spans["duration_ns"], spans["kind"] == SpanKind.INFERENCE
+        self.latest_ns = int(ends.max(initial=self.latest_ns, where=spans["device_time"] == 0))
+        times = {"end": ends, "duration": spans["duration_ns"]}
+        _keep(self._inferences, spans["network"], is_inference, times)
+        work = times | {name: spans[name] for name in ("layer", "kind", "device_time", "children_ns")}
+        _keep(self._others, spans["network"], ~is_inference & (spans["kind"] != SpanKind.LOAD), work)
+
+    def networks(self) -> list[int]:
+        named = NO_NETWORK in self._others and (self._others[NO_NETWORK]["kind"] == SpanKind.NAMED).any()
+        ids = sorted((self._inferences.keys() | self._others.keys()) - {NO_NETWORK})
+        return [*ids, NO_NETWORK] if named or NO_NETWORK in self._inferences else ids
+
+    def pace(self, network: int, now_ns: int | None, points: int) -> Pace | None:
+        """With no `now_ns`, as things stood when the network's last inference ended."""
+        if not (kept := self._inferences.get(network)):
+            return None
+        ends, durations = kept["end"], kept["duration"]
+        now = max(now_ns or 0, int(ends.max()))
+        ages, known = now - ends, max(1, now - int((ends - durations).min()))
+        recent = np.sort(durations[ages < WINDOW_NS])
+        p50, p99 = (int(recent[math.ceil(p * len(recent) / 100) - 1]) if len(recent) else None for p in (50, 99))
+        history_ns = min(known, HISTORY_NS)
+        history = _medians(ages, durations, history_ns, points)
+        return Pace(len(recent) * 1e9 / min(known, WINDOW_NS), p50, p99, history, history_ns)
+
+    def heat(self, network: int, tables: dict[str, list[Row]]) -> Heat:
+        """Of the last window in which the network had layer times, the hottest first."""
+        layers = {row["id"]: row for row in tables["layers"]}
+        layers |= {row["workload"]: layers[row["layer"]] for row in tables["adoptions"] if row["layer"] in layers}
+        pieces = [self._others[network]] if network != NO_NETWORK and network in self._others else []
+        if late := self._others.get(NO_NETWORK):
+            own = [id_ for id_, row in layers.items() if row["network"] == (None if network == NO_NETWORK else network)]
+            pieces.append(_rows(late, np.isin(late["layer"], own)))
+        if not sum(len(piece["end"]) for piece in pieces):
+            return Heat()
+        spans = _joined(pieces)
+        until = int(spans["end"].max())
+        spans = _rows(spans, until - spans["end"] < WINDOW_NS)
+        return Heat(_ranked(spans, layers), until - int((spans["end"] - spans["duration"]).min()), until)
+
+
+def _keep(kept: dict[int, Columns], networks: Any, wanted: Any, spans: Columns) -> None:
+    for network in np.unique(networks[wanted])[-_MAX_NETWORKS:].tolist():
+        new = _rows(spans, np.flatnonzero(wanted & (networks == network))[-MAX_SPANS:])
+        old = kept.pop(network, None)
+        kept[network] = _rows(_joined([old, new]), slice(-MAX_SPANS, None)) if old else new
+    for network in list(kept)[:-_MAX_NETWORKS]:
+        del kept[network]
+
+
+def _rows(spans: Columns, which: Any) -> Columns:
+    return {name: column[which] for name, column in spans.items()}
+
+
+def _joined(pieces: list[Columns]) -> Columns:
+    return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+
+
+def _medians(ages: Any, durations: Any, history_ns: int, points: int) -> list[float | None]:
+    order = np.argsort(-ages, kind="stable")
+    edges = np.searchsorted(-ages[order], np.linspace(-history_ns, 0, points + 1), side="right")
+    return [float(np.median(part)) if len(part) else None for part in np.split(durations[order], edges)[1:-1]]
+
+
+def _ranked(spans: Columns, layers: dict[int, Row]) -> list[Hot]:
+    totals: dict[tuple[int | None, bool], list[int]] = {}
+    for device in False, True:
+        side = _rows(spans, spans["device_time"] == device)
+        ids, positions, counts = np.unique(side["layer"], return_inverse=True, return_counts=True)
+        sums = np.bincount(positions, side["duration"] - side["children_ns"], len(ids))
+        for id_, runs, self_ns in zip(ids.tolist(), counts.tolist(), sums.tolist(), strict=True):
+            total = totals.setdefault((layers[id_]["id"] if id_ in layers else None, device), [0, 0])
+            total[:] = total[0] + runs, total[1] + round(self_ns)
+    whole = sum(self_ns for (_, device), (_, self_ns) in totals.items() if not device) or 1
+    ranked = []
+    for (id_, device), (runs, self_ns) in totals.items():
+        row = layers[id_] if id_ is not None else {"name": "(unknown layers)"}
+        share = None if device else self_ns / whole
+        ranked.append(Hot(row["name"], row.get("operator"), row.get("backend"), device, runs, self_ns, share))
+    return sorted(ranked, key=lambda hot: -hot.self_ns)

@@ -1,0 +1,36 @@
+"""The report for a pull request or a wiki."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import TextIO
+
+from layerscope_server.report.model import Report
+from layerscope_server.report.outline import Cell, Section, outline, presentable
+
+# Markup, and what GitHub would turn into a link, a mention, maths or an emoji. An `_` inside a word is safe.
+_SPECIAL = re.compile(r"[\\`*\[\]<>|&~#@$!]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.|^[-+=]|^\d+[.)](?= )")
+
+
+def write(reports: Sequence[Report], file: TextIO) -> None:
+    write_sections(outline(reports), file, level=1)
+
+
+def write_sections(sections: Iterable[Section], file: TextIO, level: int) -> None:
+    """`level` is that of an opening section's heading."""
+    for section in map(presentable, sections):
+        if section.title:
+            print(f"{'#' * (level + (not section.opening))} {escape(section.title)}\n", file=file)
+        if section.lines:
+            print(*(f"- {escape(line)}" for line in section.lines), "", sep="\n", file=file)
+        if section.rows:
+            rules = ["---"] * len(section.labels) + ["--:"] * len(section.figures)
+            rows = [section.labels + section.figures, rules, *(map(_cell, row) for row in section.rows)]
+            print(*(f"| {' | '.join(row)} |" for row in rows), "", sep="\n", file=file)
+
+
+def escape(text: str) -> str:
+    return _SPECIAL.sub(lambda found: f"{found[0][:-1]}\\{found[0][-1]}", text)
+
+
+def _cell(cell: Cell) -> str:
+    return escape(cell) if isinstance(cell, str) else f"{cell:.1%}"

@@ -1,0 +1,158 @@
+"""Checks a question's parameters, and finds who answers it. `docs/viewer.md` describes each."""
+
+import inspect
+import io
+import re
+import shutil
+import tempfile
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import duckdb
+
+from layerscope_protocol import packets
+from layerscope_protocol.handshake import MAX_SELECTED
+from layerscope_server import exports
+from layerscope_server.errors import InputError
+from layerscope_server.store.commands import send_command
+from layerscope_server.store.folder import Store
+from layerscope_server.store.snapshot import Snapshot
+from layerscope_server.viewer import offline as as_html
+from layerscope_server.viewer.listing import Listing
+from layerscope_server.viewer.messages import Question, Reply
+from layerscope_server.viewer.open_recordings import NotFoundError, Shelf
+from layerscope_server.viewer.page_json import encode
+
+_OF_PAGES = {"report", "distributions", "latency", "counters", "timeline", "find", "inference", "explain"}
+_EXTENSIONS = {"html": ".html"} | {name: format_.extension for name, format_ in exports.FORMATS.items()}
+# A folder's name may have spaces, so this takes the first slash of a word through to the last on the line.
+_FOLDERS = re.compile(r"(?<![\w.])/.*/")
+
+
+def _integer(least: int, most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"-?[0-9]{1,20}", text) or not least <= int(text) <= most:
+            raise ValueError(f"a whole number from {least} to {most}")
+        return int(text)
+
+    return parse
+
+
+def _one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text not in choices:
+            raise ValueError(f"one of {', '.join(choices)}")
+        return text
+
+    return parse
+
+
+_PARAMETERS: dict[str, Callable[[str], object]] = {
+    "network": _integer(-(2**63), 2**63 - 1),
+    **dict.fromkeys(("start_ns", "end_ns", "time_ns"), _integer(-(2**62), 2**62)),
+    **dict.fromkeys(("number", "offset"), _integer(0, 2**53)),
+    "warmup": _integer(0, 999_999),
+    "columns": _integer(1, 2000),
+    "period_ms": _integer(1, 60_000),
+    "ids": lambda text: [_integer(0, 0xFFFF)(item) for item in text.split(",") if item],
+    **dict.fromkeys(("backwards", "layered"), lambda text: _one_of("0", "1")(text) == "1"),
+    "by": _one_of("layer", "op", "backend"),
+    "action": _one_of("activate", "deactivate", "select"),
+    "format": _one_of(*_EXTENSIONS),
+    **dict.fromkeys(("q", "base"), str),
+}
+
+
+class Answers:
+    def __init__(self, source: Store | Snapshot) -> None:
+        self._shelf = Shelf(source)
+        self._listing = Listing(self._shelf.source)
+
+    def answer(self, question: Question) -> Reply:
+        try:
+            result = self._result(question)
+            return Reply(200, b"", result) if isinstance(result, Path) else Reply(200, encode(result))
+        except InputError as error:
+            return _refusal(404 if isinstance(error, NotFoundError) else 400, str(error))
+        except (OSError, duckdb.Error) as error:
+            return _refusal(503, f"the recording cannot be read just now: {str(error).splitlines()[0]}")
+        except Exception:
+            traceback.print_exc()
+            return _refusal(500, "layerscope has a bug here; its log has the details")
+
+    def _result(self, question: Question) -> object:
+        name, recording, given = question
+        if recording is None:
+            return _call(self._listing.recordings, given)
+        if name in _OF_PAGES:
+            with self._shelf.pages(recording) as pages:
+                return _call(getattr(pages, name), given)
+        others: dict[str, Callable[..., object]] = {
+            "about": self._about,
+            "diff": self._diff,
+            "export": self._export,
+            "control": self._control,
+        }
+        if name not in others:
+            raise NotFoundError(f"the API has no {name!r}")
+        return _call(others[name], given, recording)
+
+    def _about(self, name: str, /) -> object:
+        with self._shelf.pages(name, fresh=True) as pages:
+            return pages.about() | {"exports": list(_EXTENSIONS)}
+
+    def _diff(self, name: str, /, base: str, warmup: int | None = None, offset: int = 0) -> object:
+        with self._shelf.pages(base) as before, self._shelf.pages(name) as after:
+            return after.diff(before, warmup, offset)
+
+    def _export(self, name: str, /, format: str) -> Path:
+        """It is whole before it is sent, so a failure cannot pass for a short file."""
+        with self._shelf.pages(name, fresh=True) as pages:
+            stem = re.sub(r"[^\w.-]", "_", pages.snapshot.id[:80], flags=re.ASCII)
+            path = Path(tempfile.mkdtemp(), f"layerscope-{stem}{_EXTENSIONS[format]}")
+            try:
+                with path.open("wb") as file:
+                    if format == "html":
+                        with io.TextIOWrapper(file, "utf-8") as text:
+                            as_html.write([as_html.illustrate(pages.snapshot)], text)
+                    else:
+                        exports.export(pages.snapshot, format, file)
+            except BaseException:
+                shutil.rmtree(path.parent)
+                raise
+        return path
+
+    def _control(self, name: str, /, action: str, ids: list[int] | None = None, period_ms: int = 100) -> object:
+        if len(chosen := tuple(ids or ())) > MAX_SELECTED:
+            raise InputError(f"at most {MAX_SELECTED} counters can be selected")
+        commands: dict[str, packets.Command] = {
+            "activate": packets.ActivateTimeline(),
+            "deactivate": packets.DeactivateTimeline(),
+            "select": packets.PeriodicSelection(period_ms * 1000 if chosen else None, chosen),
+        }
+        if not isinstance(store := self._shelf.source, Store):
+            raise InputError("a file has no runtime to send to")
+        send_command(store, self._shelf.recording(name), commands[action])
+        return {}
+
+
+def _call(function: Callable[..., object], given: dict[str, str], *leading: object) -> object:
+    wanted = dict(list(inspect.signature(function).parameters.items())[len(leading) :])
+    values: dict[str, Any] = {}
+    for name, text in given.items():
+        if name not in wanted:
+            raise InputError(f"there is no parameter {name!r} here")
+        try:
+            values[name] = _PARAMETERS[name](text)
+        except ValueError as error:
+            raise InputError(f"{name} must be {error}") from None
+    for name, parameter in wanted.items():
+        if name not in values and parameter.default is parameter.empty:
+            raise InputError(f"the parameter {name} is needed")
+    return function(*leading, **values)
+
+
+def _refusal(status: int, cause: str) -> Reply:
+    return Reply(status, encode({"error": _FOLDERS.sub("", cause)}))

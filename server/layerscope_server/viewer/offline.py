@@ -1,0 +1,143 @@
+"""The viewer as one file that works offline, with the answers that its pages need in place of a server."""
+
+import base64
+import dataclasses
+import hashlib
+import importlib.resources
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TextIO
+from urllib.parse import urlencode
+
+from layerscope_server.report.model import Report
+from layerscope_server.store.snapshot import Snapshot
+from layerscope_server.viewer.page_json import encode
+from layerscope_server.viewer.pages import MOST_SERIES, Pages, listed, open_pages
+
+# What tells one answer from another. viewer/static/api.js has the same list.
+_DISTINGUISHING = ("network", "by", "number", "layered", "offset")
+_MOST_NETWORKS = 50
+_MOST_PAGES = 4  # of a network's layers, at 600 kB each
+_SLOWEST = 8
+_MOST_SAMPLES, _MOST_SAMPLE_BYTES = 40, 4_000_000
+
+
+@dataclass(slots=True, kw_only=True)
+class Illustrated(Report):
+    """A report with its charts and a sample of its inferences."""
+
+    contents: "_Contents"
+
+
+class _Contents:
+    def __init__(self, pages: Pages, name: str, by: str, warmup: int) -> None:
+        self.answers: dict[str, Any] = {}
+        self.samples: dict[str, list[int]] = {}
+        self.listed = listed(name, pages.snapshot)
+        self._pages, self._name, self._warmup = pages, name, warmup
+        self._sample_bytes = 0
+        about = pages.about()
+        everything = about["networks"]
+        networks = about["networks"] = everything[:_MOST_NETWORKS]
+        self.answers[f"recordings/{name}"] = about | {"exports": []}
+        for network in [network["id"] for network in networks] or [None]:
+            for grouping in dict.fromkeys(("layer", by)):
+                report = self._add_paged("report", network=network, by=grouping)
+                if len(everything) > len(networks):
+                    report["notes"].append(f"This file has {len(networks)} of the {len(everything):,} networks.")
+            self._add_paged("distributions", network=network)
+        counters = sorted(report["counters"]["rows"], key=lambda row: (row["min"] == row["max"], not row["samples"]))
+        self._add("counters", ids=[counter["id"] for counter in counters[:MOST_SERIES]])
+        ran = [network["id"] for network in networks if network["inferences"]]
+        for network in ran:
+            self._add_sample(network, max(1, min(_SLOWEST, _MOST_SAMPLES // len(ran) - 2)))
+
+    def _add(self, question: str, **given: Any) -> dict[str, Any]:
+        query = urlencode([(name, given[name]) for name in _DISTINGUISHING if given.get(name) is not None])
+        answer: dict[str, Any] = getattr(self._pages, question)(**given)
+        self.answers[f"recordings/{self._name}/{question}{'?' * bool(query)}{query}"] = answer
+        return answer
+
+    def _add_paged(self, question: str, **given: Any) -> dict[str, Any]:
+        first = last = self._add(question, warmup=self._warmup, **given)
+        for _ in range(1, _MOST_PAGES):
+            if last["next"] is not None:
+                last = self._add(question, warmup=self._warmup, offset=last["next"], **given)
+        last["next"] = None
+        return first
+
+    def _add_sample(self, network: int, slowest: int) -> None:
+        """The median, the slowest and the first."""
+        points = self._add("latency", network=network, warmup=self._warmup)["points"]
+        numbers = self.samples[f"{self._name}/{network}"] = []
+        if not points or self._is_full():
+            return
+        median = self._add("inference", network=network, warmup=self._warmup)
+        self._sample_bytes += len(encode(median))
+        ranked = [point["number"] for point in sorted(points, key=lambda point: -point["max_ns"])[:slowest]]
+        for number in dict.fromkeys([*ranked, self._warmup + 1, median["number"]]):
+            if not self._is_full():
+                inference = self._add("inference", network=network, number=number)
+                self._sample_bytes += len(encode(inference))
+                if inference["layered"] and not median["layered"]:
+                    median = self._add("inference", network=network, warmup=self._warmup, layered=1)
+                self._add("explain", network=network, number=number, warmup=self._warmup)
+                numbers.append(number)
+
+    def _is_full(self) -> bool:
+        return self._sample_bytes > _MOST_SAMPLE_BYTES or sum(map(len, self.samples.values())) >= _MOST_SAMPLES
+
+
+def illustrate(snapshot: Snapshot, *, warmup: int = 0, by: str = "layer") -> Illustrated:
+    # The file is for passing on, so it does not say where its source was kept.
+    with open_pages(dataclasses.replace(snapshot, id=Path(snapshot.id).name)) as pages:
+        name = pages.snapshot.id if snapshot.stored else f"file-{hashlib.sha256(encode(pages.about())).hexdigest()[:8]}"
+        report = pages.whole_report(by, warmup)
+        fields = {field.name: getattr(report, field.name) for field in dataclasses.fields(report)}
+        return Illustrated(**fields, contents=_Contents(pages, name, by, warmup))
+
+
+def write(reports: Sequence[Illustrated], file: TextIO) -> None:
+    static = importlib.resources.files("layerscope_server") / "viewer" / "static"
+    texts = {path.name: path.read_text("utf-8") for path in sorted(static.iterdir(), key=str) if path.is_file()}
+    embedded = {
+        "recordings": [report.contents.listed for report in reports],
+        "answers": {key: answer for report in reports for key, answer in report.contents.answers.items()},
+        "samples": {key: numbers for report in reports for key, numbers in report.contents.samples.items()},
+        "by": reports[0].by,
+        "warmup": reports[0].recording.warmup,
+    }
+    # With no `<` in it, no name can end the element that holds it. ASCII is right in any terminal's encoding.
+    data = json.dumps(json.loads(encode(embedded)), separators=(",", ":")).replace("<", "\\u003c")
+    imports = json.dumps({"imports": {name: _module(text) for name, text in texts.items() if name.endswith(".js")}})
+    start = 'import "main.js";'
+    sheets = "".join(
+        f'<link rel="stylesheet" href="{_data_url("text/css", texts[name])}">'
+        for name in re.findall(r'href="static/(\w+\.css)"', texts["index.html"])
+    )
+    policy = (
+        f"default-src 'none'; script-src data: {_digest(imports)} {_digest(start)}; style-src data:; img-src data:; "
+        "base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'"
+    )
+    head = (
+        f'<meta http-equiv="Content-Security-Policy" content="{policy}">\n{sheets}\n'
+        f'<script type="importmap">{imports}</script>\n<script type="module">{start}</script>\n'
+        f'<script type="application/json" id="embedded">{data}</script>\n</head>'
+    )
+    file.write(re.sub(r'.*"static/.*\n', "", texts["index.html"]).replace("</head>", head))
+
+
+def _module(text: str) -> str:
+    """A module at a data URL has no folder, so it names the others through the import map."""
+    return _data_url("text/javascript", text.replace('from "./', 'from "'))
+
+
+def _data_url(media_type: str, text: str) -> str:
+    return f"data:{media_type};charset=utf-8;base64,{base64.b64encode(text.encode()).decode()}"
+
+
+def _digest(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"

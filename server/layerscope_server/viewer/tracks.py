@@ -1,0 +1,181 @@
+"""Spans by thread, reduced to what a timeline of some width can show.
+
+Spans that are wide enough are drawn one by one. The rest become a strip that says how busy each column is.
+"""
+
+from collections import Counter, defaultdict
+from typing import Any
+
+from layerscope_server.query.database import Database
+from layerscope_server.store.snapshot import Snapshot
+from layerscope_server.timeline.codes import SpanKind
+from layerscope_server.viewer.charts import Extent, Window
+
+MOST_SPANS = 3000
+_MOST_TRACKS = 48
+_MOST_LANES = 32
+_MOST_COLUMNS = 1000
+_GRAINS = 1 << 16  # a column of at least one grain is answered from the overview, without reading any span
+_SMALL = 200_000  # up to this many spans, reading them all is as quick as the overview
+
+_FIELDS = "kind, failed, device_time, id, network, layer, inference, parent, thread, task, start_ns, duration_ns"
+_OF_A_SPAN = f"SELECT {_FIELDS}, self_ns, 1::BIGINT AS count FROM spans"
+# With the long spans kept apart, a window needs only the row groups that start in it or just before it.
+_LONG = f"CREATE TABLE long_spans AS {_OF_A_SPAN} WHERE duration_ns >= $grain"
+_OVERVIEW = """
+    CREATE TABLE overview AS
+    SELECT thread, device_time, min(start_ns) AS start_ns, max(start_ns + duration_ns) - min(start_ns) AS duration_ns,
+           sum(self_ns)::BIGINT AS self_ns, count(*) AS count
+    FROM spans WHERE duration_ns < $grain GROUP BY thread, device_time, (start_ns - $origin) // $grain
+"""
+_OVERLAPS = "start_ns <= $end AND start_ns + duration_ns >= $start"
+_IN_WINDOW = f"""
+    CREATE OR REPLACE TABLE in_window AS FROM long_spans WHERE {_OVERLAPS}
+    UNION ALL BY NAME {{short}} start_ns >= $start - $grain AND {_OVERLAPS}
+"""
+_SHORT = f"{_OF_A_SPAN} WHERE duration_ns < $grain AND"
+_COARSE = "FROM overview WHERE"
+_OF_AN_INFERENCE = f"CREATE OR REPLACE TABLE in_window AS {_OF_A_SPAN} WHERE inference = $id"
+_TOTALS = """
+    SELECT thread, device_time, sum(count) AS count, count(id) AS apart FROM in_window GROUP BY ALL
+    ORDER BY count DESC, thread, device_time
+"""
+_DRAWN = f"""
+    CREATE OR REPLACE TABLE drawn AS
+    SELECT rowid AS place, {_FIELDS}, self_ns FROM in_window WHERE id IS NOT NULL AND duration_ns >= $least
+    ORDER BY duration_ns DESC, start_ns LIMIT $most
+"""
+_DESCRIBED = """
+    SELECT d.* REPLACE (labels.text AS task), n.number FROM drawn d
+    LEFT JOIN numbered n ON n.id = d.inference LEFT JOIN labels ON labels.id = d.task
+    ORDER BY d.start_ns, d.duration_ns DESC, d.kind != 0, d.id
+"""
+# A span's self time is spread evenly over it. `whole` is for the columns after its first, and is taken back at its end.
+_BUSY = """
+    WITH rest AS (
+        SELECT thread, device_time, self_ns / greatest(duration_ns, 1) AS weight,
+               greatest((start_ns - $start) / $step, 0) AS since, (start_ns + duration_ns - $start) / $step AS until
+        FROM in_window WHERE rowid NOT IN (SELECT place FROM drawn)
+    ), edges AS (
+        SELECT thread, device_time, since AS x, weight FROM rest
+        UNION ALL SELECT thread, device_time, until, -weight FROM rest WHERE until < $columns
+    )
+    SELECT thread, device_time, floor(x)::INTEGER AS place, sum(weight * (floor(x) + 1 - x)) AS part,
+           sum(weight) AS whole
+    FROM edges GROUP BY ALL
+"""
+_NEAREST = """
+    SELECT start_ns - $origin AS start_ns, duration_ns FROM spans
+    WHERE layer IN (SELECT unnest($layers::BIGINT[])) AND start_ns {beyond} $time ORDER BY start_ns {order} LIMIT 1
+"""
+_KINDS = {kind.value: kind.name.lower() for kind in SpanKind}
+
+
+class Tracks:
+    """Needs the table `numbered`."""
+
+    def __init__(self, database: Database, extent: Extent, snapshot: Snapshot, network_names: dict[int, str]) -> None:
+        self._database, self._extent, self._network_names = database, extent, network_names
+        self._large, self._live = snapshot.summary.spans > _SMALL, snapshot.live
+        self._grain = extent.length // (_GRAINS if self._large else 1) + 1
+        self._made: set[str] = set()
+        self._names = {row["id"]: row["name"] or "" for row in database.rows("SELECT id, name FROM layers")}
+
+    def in_window(self, window: Window, most: int) -> dict[str, Any]:
+        window = window._replace(columns=min(window.columns, _MOST_COLUMNS))
+        coarse = self._large and (window.end - window.start) / window.columns >= self._grain
+        self._make(_LONG)
+        # Made early, so that no zoom waits for it. A live snapshot is gone too soon for that to pay.
+        if coarse or (self._large and not self._live):
+            self._make(_OVERVIEW, origin=self._extent.origin)
+        query = _IN_WINDOW.format(short=_COARSE if coarse else _SHORT)
+        self._database.rows(query, start=window.start, end=window.end, grain=self._grain)
+        return self._draw(window, most)
+
+    def of_inference(self, inference: dict[str, Any], most: int) -> dict[str, Any]:
+        """Times count from its start. `inference` is a row of `numbered`."""
+        self._database.rows(_OF_AN_INFERENCE, id=inference["id"])
+        start = inference["start_ns"]
+        return self._draw(Window(start, start, start + max(1, inference["duration_ns"]), _MOST_COLUMNS), most)
+
+    def nearest(self, text: str, time: int, backwards: bool) -> dict[str, Any] | None:
+        """The next span after `time`, or before it, whose name contains `text`."""
+        layers = [layer for layer, name in self._names.items() if text.lower() in name.lower()]
+        query = _NEAREST.format(beyond="<" if backwards else ">", order="DESC" if backwards else "ASC")
+        origin = self._extent.origin
+        return next(iter(self._database.rows(query, layers=layers, time=origin + time, origin=origin)), None)
+
+    def _make(self, table: str, **values: int) -> None:
+        if table not in self._made:
+            self._database.rows(table, grain=self._grain, **values)
+            self._made.add(table)
+
+    def _draw(self, window: Window, most: int) -> dict[str, Any]:
+        totals = self._database.rows(_TOTALS)
+        step = (window.end - window.start) / window.columns
+        count = sum(row["count"] for row in totals)
+        few = count <= most and count == sum(row["apart"] for row in totals)
+        self._database.rows(_DRAWN, least=0 if few else 2 * step, most=most)
+        spans, edges = defaultdict(list), defaultdict(list)
+        for row in self._database.rows(_DESCRIBED):
+            spans[row["thread"], row["device_time"]].append(row)
+        for row in () if few else self._database.rows(_BUSY, start=window.start, step=step, columns=window.columns):
+            edges[row["thread"], row["device_time"]].append(row)
+        tracks = []
+        for total in sorted(totals[:_MOST_TRACKS], key=lambda row: (row["thread"], row["device_time"])):
+            key = total["thread"], total["device_time"]
+            drawn = [self._span(row, lane, window.origin) for row, lane in _in_lanes(spans[key])]
+            tracks.append(
+                {
+                    "thread": str(total["thread"]),
+                    "device": bool(total["device_time"]),
+                    "spans": drawn,
+                    "not_drawn": total["count"] - len(drawn),
+                    "busy": _percentages(edges[key], window.columns),
+                }
+            )
+        return {
+            "start_ns": window.start - window.origin,
+            "end_ns": window.end - window.origin,
+            "tracks": tracks,
+            "more_tracks": len(totals) - len(tracks),
+        }
+
+    def _span(self, row: dict[str, Any], lane: int, origin: int) -> dict[str, Any]:
+        network = self._network_names.get(row["network"], "unknown network")
+        otherwise = {SpanKind.INFERENCE: network, SpanKind.LOAD: f"loading {network}"}.get(row["kind"], "unknown layer")
+        span = {
+            "name": self._names.get(row["layer"], otherwise),
+            "kind": _KINDS[row["kind"]],
+            "start_ns": row["start_ns"] - origin,
+            "duration_ns": row["duration_ns"],
+            "self_ns": row["self_ns"],
+            "lane": lane,
+        }
+        where = {"network": str(row["network"]), "number": row["number"]} if row["number"] else {}
+        return span | where | {name: row[name] for name in ("task", "failed") if row[name]}
+
+
+def _in_lanes(spans: list[dict[str, Any]]) -> list[tuple[dict[str, Any], int]]:
+    """Each span, in order of start, goes in the first lane below its parent's that is free."""
+    ends: dict[int, int] = {}
+    lanes: dict[int, int] = {}
+    placed = []
+    for span in spans:
+        below = range(lanes.get(span["parent"], -1) + 1, _MOST_LANES)
+        lane = next((n for n in below if ends.get(n, span["start_ns"]) <= span["start_ns"]), _MOST_LANES)
+        lanes[span["id"]] = lane
+        if lane < _MOST_LANES:
+            ends[lane] = span["start_ns"] + span["duration_ns"]
+            placed.append((span, lane))
+    return placed
+
+
+def _percentages(edges: list[dict[str, Any]], columns: int) -> list[int]:
+    parts, changes = (Counter({row["place"]: row[name] for row in edges}) for name in ("part", "whole"))
+    busy, level = [], 0.0
+    for column in range(columns if edges else 0):
+        share = level + parts[column]
+        busy.append(min(100, max(round(100 * share), column in parts)))  # the least work still shows
+        level += changes[column]
+    return busy
