@@ -6,7 +6,7 @@ enum { ENTITY_SIZE = 12, LINK_SIZE = 40, EVENT_SIZE = 24, MARK_SIZE = EVENT_SIZE
 enum { ENTITY_ID = 1, LINK_ID = 3, EVENT_ID = 4 };
 enum { RETENTION = 0, EXECUTION_LINK = 1, LABEL_LINK = 3 };
 
-/* The GUIDs of labels and event classes, read from _wire.py. */
+/* The GUIDs of labels and event classes, read from the protocol's packing.py. */
 static struct {
     uint64_t type, child, execution_of, workload, backend, task, failed, device_time, start, end;
     uint64_t types[LOAD + 1], lanes[LANES];
@@ -186,7 +186,7 @@ int encoder_init(void)
         {"inference", &known.types[INFERENCE]},
         {"network_load", &known.types[LOAD]},
     };
-    const char *wire = "layerscope._wire";
+    const char *wire = "layerscope_protocol.packing";
     PyObject *guids = import_from(wire, "GUIDS"), *lanes = guids ? import_from(wire, "LANE_GUIDS") : NULL;
     bool read = lanes && read_guid(import_from(wire, "START_OF_LIFE"), &known.start) &&
                 read_guid(import_from(wire, "END_OF_LIFE"), &known.end);

@@ -1,4 +1,4 @@
-/* The span kernel's types. Its rules are stated in its twin, _span_twin.py and _encoder_twin.py.
+/* The span kernel's types. Its rules are stated in its twin: _spans/twin.py, and the protocol's span_encoder.py.
  *
  * The GIL is the only lock. Any call into Python may let another thread run, or re-enter from a finalizer.
  */
@@ -17,7 +17,7 @@
 
 #pragma GCC visibility push(hidden)
 
-/* As in _records.py. */
+/* As in the protocol's span_records.py. */
 enum { EXECUTION, INFERENCE, LOAD, END, WORKLOAD };
 enum { GUID_STRIDE = 11, LANES = 64 };
 #define FIRST_GUID (UINT64_C(1) << 40)
@@ -98,7 +98,7 @@ enum { MAX_FREE = 0 };
 enum { MAX_FREE = 64 };
 #endif
 
-/* From _slow_paths.py. */
+/* From _spans/slow_paths.py. */
 extern PyObject *current_task, *read_options, *decorate;
 
 static inline bool is_set(PyObject *callback) { return callback && callback != Py_None; }

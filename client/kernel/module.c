@@ -39,7 +39,7 @@ static PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit__span_kernel(void)
 {
-    const char *slow_paths = "layerscope._slow_paths";
+    const char *slow_paths = "layerscope._spans.slow_paths";
     if (!(current_task = import_from(slow_paths, "current_task")) ||
         !(read_options = import_from(slow_paths, "read_options")) ||
         !(decorate = import_from(slow_paths, "decorate")) || context_init() < 0 || encoder_init() < 0)

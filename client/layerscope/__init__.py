@@ -1,13 +1,15 @@
 """What a runtime imports: a client that streams spans to a collector, and a profiler that needs none."""
 
-__version__ = "0.1.0"
-
 from layerscope._client import Client, Stats, connect
-from layerscope._counters import Counter
 from layerscope._instruments import CpuTime, Instrument, Measurement, WallClock
-from layerscope._kernel import Span
 from layerscope._network import Layer, Network
-from layerscope._profiler import Profiler, event
+from layerscope._profiler.events import event
+from layerscope._profiler.profiler import Profiler
+from layerscope._spans.counters import Counter
+from layerscope._spans.kernel import Span
+from layerscope._version import VERSION
+
+__version__ = VERSION
 
 __all__ = [
     "Client",

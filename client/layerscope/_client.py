@@ -7,19 +7,20 @@ import time
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
-from layerscope import _kernel, _lifecycle
-from layerscope._address import DEFAULT_ADDRESS, Address, parse_address
-from layerscope._catalog import Catalog, text_of
-from layerscope._counters import Counter, CounterDefinition, Counters
-from layerscope._kernel import Span
+from layerscope import _lifecycle
 from layerscope._log import Warnings
 from layerscope._network import Network
-from layerscope._records import RECORD
-from layerscope._settings import Access
+from layerscope._sending.address import DEFAULT_ADDRESS, Address, parse_address
+from layerscope._sending.settings import LinkSettings
+from layerscope._spans import kernel
+from layerscope._spans.counters import Counter, CounterDefinition, CounterTable
+from layerscope._spans.declarations import Declarations, text_of
+from layerscope._spans.kernel import Span
 from layerscope_protocol.labels import UNNAMED
+from layerscope_protocol.span_records import RECORD
 
 if TYPE_CHECKING:
-    from layerscope._sender import Sender
+    from layerscope._sending.sender import Sender
 
 DEFAULT_QUEUE_BYTES = 32_000_000
 MIN_QUEUE_BYTES = 4096
@@ -76,24 +77,24 @@ def connect(
     if not isinstance(queue_bytes, int) or not MIN_QUEUE_BYTES <= queue_bytes < 1 << 48:
         raise ValueError(f"queue_bytes must be an integer from {MIN_QUEUE_BYTES} to 2**48, not {queue_bytes!r}")
     given = None if address is None else parse_address(address)
-    access = Access(token, tags, ca_file)
-    options = access, on_full == "block", sample_rate, queue_bytes
+    settings = LinkSettings(token, tags, ca_file)
+    options = settings, on_full == "block", sample_rate, queue_bytes
     if not enabled or os.environ.get("LAYERSCOPE_DISABLE", "").lower() not in ("", "0", "false", "no", "off"):
         return Client(None, *options)
     if given is not None:
-        return Client(given if access.complete(given) else None, *options)
+        return Client(given if settings.complete(given) else None, *options)
     try:
         found = parse_address(os.environ.get("LAYERSCOPE_ADDRESS") or DEFAULT_ADDRESS)
     except (ValueError, OSError) as error:
         return _switched_off(error, options)
-    usable = access.complete(found)
+    usable = settings.complete(found)
     try:
         return Client(found if usable else None, *options)
     except (ValueError, OSError) as error:
         return _switched_off(error, options)
 
 
-def _switched_off(error: Exception, options: tuple[Access, bool, float, int]) -> Client:
+def _switched_off(error: Exception, options: tuple[LinkSettings, bool, float, int]) -> Client:
     """A slip in a deployment's settings must not stop the application."""
     Warnings().once("switched off, because LAYERSCOPE_ADDRESS cannot be used: %s", error)
     return Client(None, *options)
@@ -103,18 +104,18 @@ class Client:
     """A process's connection to a collector, made by `connect`. `span(name)` times a stretch of code."""
 
     def __init__(
-        self, address: Address | None, access: Access, block: bool, sample_rate: float, queue_bytes: int
+        self, address: Address | None, settings: LinkSettings, block: bool, sample_rate: float, queue_bytes: int
     ) -> None:
         # The window has room for two batches, so that one is sent while the other waits for its confirm.
         self._window = queue_bytes // 4
         self._batch_bytes = min(queue_bytes // 10, _MAX_BATCH_BYTES)
-        self._queue = queue = _kernel.Queue((queue_bytes - self._window) // RECORD.size, sample_rate)
+        self._queue = queue = kernel.Queue((queue_bytes - self._window) // RECORD.size, sample_rate)
         self._address = address
-        self._access = access
+        self._settings = settings
         self._block = block
         self._warnings = Warnings()
-        self._catalog = Catalog(queue, self._warnings)
-        self._counters = Counters(queue, self._warnings)
+        self._declarations = Declarations(queue, self._warnings)
+        self._counters = CounterTable(queue, self._warnings)
         self._sender: Sender | None = None
         self._unstarted: list[int] = []
         self.span: OpenNamedSpan = queue.span
@@ -122,12 +123,12 @@ class Client:
             queue.close()
             return
         self._start(queue.next_guid, forked=False)
-        queue.find_name, queue.find_failure = self._catalog.find_name, self._catalog.find_failure
+        queue.find_name, queue.find_failure = self._declarations.find_name, self._declarations.find_failure
         _lifecycle.watch(self)
 
     def network(self, name: str | None = None) -> Network:
         """Load a network. As a context manager, it unloads at the end of the block."""
-        return Network(name, self._queue, self._catalog)
+        return Network(name, self._queue, self._declarations)
 
     def record(
         self, name: str, start_ns: int, end_ns: int, *, parent: Span | None = None, device_time: bool = False
@@ -188,7 +189,7 @@ class Client:
         limit = _lifecycle.CLOSE_TIMEOUT if timeout is None else timeout
         _check_timeout(limit)
         deadline = time.monotonic() + limit
-        _lifecycle.hear_last_words(self)
+        _lifecycle.run_before_close(self)
         self._close(max(deadline - time.monotonic(), 0), patient=self._block or timeout is not None)
 
     def __enter__(self) -> Client:
@@ -204,13 +205,15 @@ class Client:
     def _start(self, first_span: int, *, forked: bool) -> None:
         # This imports construct, which is slow: not when layerscope is imported, and never on the sender's
         # thread, where a fork could catch it with the module's lock held.
-        from layerscope._sender import Sender
-        from layerscope._stream import Source
+        from layerscope._sending.sender import Sender
+        from layerscope._sending.stream import StreamSource
 
         assert self._address is not None
         batch = self._batch_bytes // _ENCODED_BYTES
-        source = Source(self._queue, self._catalog, self._counters, batch, self._batch_bytes, self._window)
-        self._sender = Sender(source, self._address, self._access, self._warnings, first_span=first_span, forked=forked)
+        source = StreamSource(self._queue, self._declarations, self._counters, batch, self._batch_bytes, self._window)
+        self._sender = Sender(
+            source, self._address, self._settings, self._warnings, first_span=first_span, forked=forked
+        )
         self._queue.wait = self._sender.wait_for_room if self._block else None
         self._sender.start()
 
@@ -229,8 +232,8 @@ class Client:
         self._sender = self._queue.wait = None
         self._queue.reset()
         self._counters.renew_lock()
-        while self._catalog.unloaded:
-            self._catalog.forget_oldest_unloaded()
+        while self._declarations.unloaded:
+            self._declarations.forget_oldest_unloaded()
         self._unstarted = [self._queue.next_guid]
         self._queue.on_use = self._start_in_child
 

@@ -1,4 +1,7 @@
-"""What the in-process profiler measures an event with."""
+"""What the in-process profiler measures an event with.
+
+Pickles of these values name this module, so it stays where it is.
+"""
 
 import time
 from collections.abc import Sequence

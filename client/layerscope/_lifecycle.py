@@ -7,20 +7,27 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
-    from layerscope._client import Client
+
+    class OpenClient(Protocol):
+        """What this module needs of a `Client`."""
+
+        def _close(self, timeout: float, *, patient: bool) -> None: ...
+
+        def _after_fork(self) -> None: ...
+
 
 CLOSE_TIMEOUT = 5.0
 
-_open: set[Client] = set()
+_open: set[OpenClient] = set()
 _hooked = False
-last_words: dict[Callable[[], object], Client] = {}
+before_close: dict[Callable[[], object], OpenClient] = {}
 """Functions that have spans still to record, each with the client that they are for."""
 
 
-def watch(client: Client) -> None:
+def watch(client: OpenClient) -> None:
     global _hooked
     _open.add(client)
     if not _hooked:
@@ -30,19 +37,19 @@ def watch(client: Client) -> None:
     _hook_workers()
 
 
-def unwatch(client: Client) -> None:
+def unwatch(client: OpenClient) -> None:
     _open.discard(client)
 
 
-def hear_last_words(client: Client) -> None:
-    for speak, listener in last_words.copy().items():
-        if listener is client:
-            speak()
+def run_before_close(client: OpenClient) -> None:
+    for record_the_rest, its_client in before_close.copy().items():
+        if its_client is client:
+            record_the_rest()
 
 
 def _close_all() -> None:
     for client in list(_open):
-        hear_last_words(client)
+        run_before_close(client)
     deadline = time.monotonic() + CLOSE_TIMEOUT
     for client in list(_open):
         client._close(max(deadline - time.monotonic(), 0), patient=False)

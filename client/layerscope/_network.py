@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Protocol
 
-from layerscope._catalog import Catalog, LayerDefinition, text_of
-from layerscope._kernel import Queue, Site, Span
-from layerscope._profiler import Profiler, register_beneath, unregister
-from layerscope._records import EXECUTION, INFERENCE, LOAD
-from layerscope._wire import NOTE
+from layerscope._profiler.profiler import Profiler, register_beneath, unregister
+from layerscope._spans.declarations import Declarations, text_of
+from layerscope._spans.kernel import Queue, Site, Span
 from layerscope_protocol.labels import UNNAMED, Further, Known
+from layerscope_protocol.layers import LayerDefinition
+from layerscope_protocol.packing import NOTE
+from layerscope_protocol.span_records import EXECUTION, INFERENCE, LOAD
 
 
 class OpenSpan(Protocol):
@@ -53,13 +54,13 @@ class Layer(_Timed):
 class Network(_Timed):
     """A loaded network. `inference()` gives the span for one run of it, and `loading()` for its set-up."""
 
-    __slots__ = ("_catalog", "_definition", "_notes", "_profiler", "_queue", "_sites", "inference", "loading")
+    __slots__ = ("_declarations", "_definition", "_notes", "_profiler", "_queue", "_sites", "inference", "loading")
 
-    def __init__(self, name: object, queue: Queue, catalog: Catalog) -> None:
+    def __init__(self, name: object, queue: Queue, declarations: Declarations) -> None:
         self.name = text_of(name)
         self._queue = queue
-        self._catalog = catalog
-        self._definition = catalog.load(self.name)
+        self._declarations = declarations
+        self._definition = declarations.load(self.name)
         self._profiler: Profiler | None = None
         self._notes: set[str] = set()
         guid = self._definition.guid
@@ -111,7 +112,7 @@ class Network(_Timed):
             return False
         for site in self._sites:
             site.unloaded = True
-        self._catalog.unload(self._definition)
+        self._declarations.unload(self._definition)
         if self._profiler:
             unregister(self._profiler)
         return True
@@ -126,12 +127,12 @@ class Network(_Timed):
         """Tell the readers of this network's report something, once."""
         if text not in self._notes:
             self._notes.add(text)
-            self._catalog.add_tag(self._definition, self._definition.guid, text, NOTE)
+            self._declarations.add_tag(self._definition, self._definition.guid, text, NOTE)
 
     def _amend(self, layer: Layer, *, backend: str, shapes: str) -> None:
         """For what only running a layer shows."""
-        self._catalog.add_tag(self._definition, layer._site.entity, backend, Known.BACKEND_ID)
-        self._catalog.add_tag(self._definition, layer._site.entity, shapes, Further.SHAPES)
+        self._declarations.add_tag(self._definition, layer._site.entity, backend, Known.BACKEND_ID)
+        self._declarations.add_tag(self._definition, layer._site.entity, shapes, Further.SHAPES)
 
     def _add(
         self,
@@ -148,10 +149,10 @@ class Network(_Timed):
             raise ValueError(f"cannot add the layer {name!r}: {self!r} is unloaded")
         if isinstance(inputs, Layer | str):
             raise TypeError(f"inputs must be a list of layers, not {inputs!r}")
-        catalog, network = self._catalog, self._definition.guid
+        declarations, network = self._declarations, self._definition.guid
         layer = LayerDefinition(
-            guid=next(catalog.guids),
-            workload=0 if boundary else next(catalog.guids),
+            guid=next(declarations.guids),
+            workload=0 if boundary else next(declarations.guids),
             name=text_of(name) or UNNAMED,
             backend=text_of(backend),
             operator=text_of(op),
@@ -159,9 +160,9 @@ class Network(_Timed):
             parent=0 if parent is None else self._guid_of(parent, "parent"),
             inputs=tuple(self._guid_of(source, "input") for source in inputs),
         )
-        catalog.add_layer(self._definition, layer)
+        declarations.add_layer(self._definition, layer)
         if boundary:
-            label, slot = catalog.backend_label(layer.backend), len(self._site.boundary)
+            label, slot = declarations.backend_label(layer.backend), len(self._site.boundary)
             site = self._queue.site(EXECUTION, network, layer.guid, label, slot)
             self._site.boundary += (site,)
         else:

@@ -1,5 +1,5 @@
 # The compiled kernel has the interface of its twin, where it is documented.
-from layerscope._encoder_twin import encode as encode
-from layerscope._span_twin import Queue as Queue
-from layerscope._span_twin import Site as Site
-from layerscope._span_twin import Span as Span
+from layerscope._spans.twin import Queue as Queue
+from layerscope._spans.twin import Site as Site
+from layerscope._spans.twin import Span as Span
+from layerscope_protocol.span_encoder import encode as encode

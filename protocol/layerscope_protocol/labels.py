@@ -39,6 +39,8 @@ class Further(StrEnum):
 EVENT_CLASS_SEEDS = {Known.START_OF_LIFE: "ARMNN_PROFILING_SOL", Known.END_OF_LIFE: "ARMNN_PROFILING_EOL"}
 
 UNNAMED = "<Unnamed>"
+MAX_TEXT = 100_000
+"""Characters. Escaping can make ten of one, and the label must still fit the largest packet."""
 
 # The metadata's info string. Only a stream with ours has escaped names.
 ARMNN_INFO = "ArmNN"
@@ -67,6 +69,11 @@ def unescape_text(text: str) -> str:
 
 def unescape_name(text: str) -> str:
     return _ESCAPE_IN_NAME.sub(_character, text)
+
+
+def restore_backslashes(name: str) -> str:
+    r"""An unescaped `dense\bias` is valid JSON, but no name holds a backspace or a form feed."""
+    return name.replace("\b", r"\b").replace("\f", r"\f")
 
 
 def _character(found: re.Match[str]) -> str:

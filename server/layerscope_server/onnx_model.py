@@ -27,14 +27,13 @@ class Model:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads or 0, _FATAL_ONLY
         wanted = [_provider(name) for name in providers or ["cpu"]]
+        profiled = warmup + min(runs, _MOST_PROFILED)
         try:
             self._session = InferenceSession(
-                path, options, wanted, profile_runs=warmup + min(runs, _MOST_PROFILED), client=client
+                path, options, wanted, profile_runs=profiled, profile_bytes=_MOST_GROWTH, client=client
             )
         except Exception as error:  # ONNX Runtime's errors share no base
             raise InputError(f"cannot load {path}: {_cause(error)}") from None
-        if window := self._session._layerscope_window:
-            window.most_growth = _MOST_GROWTH
 
     def make_inputs(
         self, dims: dict[str, str], shapes: dict[str, str], files: dict[str, str], say: Callable[[str], None]

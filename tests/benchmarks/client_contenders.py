@@ -134,7 +134,7 @@ def named_loop(client):
 
 def connected(make_loop):
     import layerscope
-    from layerscope._kernel import COMPILED
+    from layerscope._spans.kernel import COMPILED
 
     with helper_process("sink") as port, layerscope.connect(f"127.0.0.1:{port}") as client:
         figures = measure(make_loop(client), 50_000 if COMPILED else 5000, finish=client.flush)

@@ -4,7 +4,9 @@ import os
 import pytest
 
 import layerscope
-from layerscope import _encoder_twin, _kernel, _span_twin
+from layerscope._spans import kernel as kernel_in_use
+from layerscope._spans import twin as span_twin
+from layerscope_protocol import span_encoder
 from tests.client.collector import Collector
 from tests.client.recording import Recording
 
@@ -29,11 +31,11 @@ def compiled():
 def kernel(request, monkeypatch):
     """Runs a test on each kernel, in this process and in those that it starts."""
     twin = request.param == "twin"
-    spans, encoder = (_span_twin, _encoder_twin) if twin else 2 * [request.getfixturevalue("compiled")]
-    monkeypatch.setattr(_kernel, "Queue", spans.Queue)
-    monkeypatch.setattr(_kernel, "encode", encoder.encode)
+    spans, encoder = (span_twin, span_encoder) if twin else 2 * [request.getfixturevalue("compiled")]
+    monkeypatch.setattr(kernel_in_use, "Queue", spans.Queue)
+    monkeypatch.setattr(kernel_in_use, "encode", encoder.encode)
     monkeypatch.setenv("LAYERSCOPE_PURE_PYTHON", str(int(twin)))
-    return _kernel
+    return kernel_in_use
 
 
 @pytest.fixture

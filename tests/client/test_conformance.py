@@ -4,7 +4,7 @@ import os
 import weakref
 
 import layerscope
-from layerscope import _catalog
+from layerscope._spans import declarations
 from layerscope_protocol.counter_directory import CounterDirectory
 from layerscope_protocol.framing import Framer
 from layerscope_protocol.labels import Further
@@ -109,12 +109,12 @@ def test_unloading_succeeds_once_and_ends_the_network_after_its_spans(client, fi
 def test_repeated_loading_and_unloading_leaks_nothing(client, finish, monkeypatch):
     alive = weakref.WeakSet()
 
-    class Watched(_catalog.NetworkDefinition):
+    class Watched(declarations.NetworkDefinition):
         def __init__(self, *arguments):
             super().__init__(*arguments)
             alive.add(self)
 
-    monkeypatch.setattr(_catalog, "NetworkDefinition", Watched)
+    monkeypatch.setattr(declarations, "NetworkDefinition", Watched)
     capacity = client._queue.capacity
     for _ in range(50):
         network, infer = chain(client)

@@ -6,7 +6,8 @@ import socket
 import pytest
 
 import layerscope
-from layerscope._address import FileAddress, TcpAddress, parse_address
+from layerscope._sending.address import FileAddress, parse_address
+from layerscope_protocol.addresses import TcpAddress
 from tests.client.collector import Collector
 from tests.client.programs import leaf
 from tests.client.recording import Recording

@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from layerscope import _sender
-from layerscope._records import RECORD
+from layerscope._sending import sender
 from layerscope_protocol.link import LinkLoss
 from layerscope_protocol.packets import DeactivateTimeline, PeriodicSelection
+from layerscope_protocol.span_records import RECORD
 from tests.client.programs import chain, leaf
 from tests.client.recording import Recording, tally
 
@@ -70,7 +70,7 @@ def test_the_bound_holds_as_threads_and_networks_come_and_go(connect, collector)
         (thread := threading.Thread(target=work)).start()
         thread.join()
     assert len(client._queue) * RECORD.size <= SMALL
-    assert len(client._catalog.networks) < 20
+    assert len(client._declarations.networks) < 20
     recording = collector.accept().recording(client)
     assert recording.spans
     assert len(recording.spans) + recording.loss.dropped == 1800
@@ -126,7 +126,7 @@ def test_close_gives_up_on_a_stalled_collector_and_counts_the_rest(connect, coll
 
 
 def test_a_collector_too_slow_for_close_is_told_what_was_dropped(connect, collector, monkeypatch):
-    write = _sender.SocketTransport.write
+    write = sender.SocketTransport.write
 
     def trickle(transport, data):
         time.sleep(0.01)
@@ -134,7 +134,7 @@ def test_a_collector_too_slow_for_close_is_told_what_was_dropped(connect, collec
 
     client = connect(collector.address)
     chain(client, layers=99)[1](50)
-    monkeypatch.setattr(_sender.SocketTransport, "write", trickle)
+    monkeypatch.setattr(sender.SocketTransport, "write", trickle)
     peer = collector.accept()
     with ThreadPoolExecutor() as pool:
         data = pool.submit(peer.drain)
@@ -201,9 +201,9 @@ def test_reconnecting_backs_off(connect, collector, monkeypatch):
     def wait(_, seconds):
         clock[0] += seconds + 1e-9
 
-    monkeypatch.setattr(_sender, "time", VirtualTime)
-    monkeypatch.setattr(_sender.Sender, "_wait", wait)
-    monkeypatch.setattr(_sender.SocketTransport, "connect", refuse)
+    monkeypatch.setattr(sender, "time", VirtualTime)
+    monkeypatch.setattr(sender.Sender, "_wait", wait)
+    monkeypatch.setattr(sender.SocketTransport, "connect", refuse)
     with connect(collector.address):
         assert enough.wait(60)
     for number in range(11):

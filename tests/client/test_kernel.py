@@ -8,15 +8,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from layerscope import _encoder_twin, _slow_paths, _span_twin, _wire
-from layerscope._records import END, EXECUTION, INFERENCE, LANES, LOAD, RECORD, WORKLOAD
+from layerscope._spans import slow_paths, twin
+from layerscope_protocol import packing, span_encoder
 from layerscope_protocol.framing import PacketType, frame
 from layerscope_protocol.guids import static_guid
 from layerscope_protocol.messages import Entity, Event, Label, Link, Relationship, encode_message
 from layerscope_protocol.packets import Timeline, encode
+from layerscope_protocol.span_records import END, EXECUTION, INFERENCE, LANES, LOAD, RECORD, WORKLOAD
 from layerscope_protocol.writer import ARMNN_BUFFER_SIZE
 
-LABELS = {7: _wire.label(7, "CpuRef"), 8: _wire.label(8, 5000 * "x")}
+LABELS = {7: packing.label(7, "CpuRef"), 8: packing.label(8, 5000 * "x")}
 
 
 def encoded(encoder, records, floor=0):
@@ -73,12 +74,12 @@ def test_a_workload_agrees_with_the_schemas(kernel):
 
 @given(st.text(st.characters(min_codepoint=1, max_codepoint=127)), st.integers(0, 2**64 - 1))
 def test_the_struct_formats_agree_with_the_schemas(text, number):
-    assert _wire.label(number, text) == encode_message(Label(number, text))
-    assert _wire.entity(number) == encode_message(Entity(number))
-    assert _wire.event(number, 2, 3) == encode_message(Event(number, 2, 3))
-    assert _wire.link(3, number, 4, 5, 6) == encode_message(Relationship(Link.LABEL, number, 4, 5, 6))
-    assert _wire.HEADER.pack(_wire.TIMELINE, len(text)) + text.encode() == frame(PacketType.TIMELINE, text.encode())
-    assert _wire.PACKET_SIZE == ARMNN_BUFFER_SIZE
+    assert packing.label(number, text) == encode_message(Label(number, text))
+    assert packing.entity(number) == encode_message(Entity(number))
+    assert packing.event(number, 2, 3) == encode_message(Event(number, 2, 3))
+    assert packing.link(3, number, 4, 5, 6) == encode_message(Relationship(Link.LABEL, number, 4, 5, 6))
+    assert packing.HEADER.pack(packing.TIMELINE, len(text)) + text.encode() == frame(PacketType.TIMELINE, text.encode())
+    assert packing.PACKET_SIZE == ARMNN_BUFFER_SIZE
 
 
 @pytest.mark.parametrize(
@@ -114,7 +115,7 @@ any_record = st.builds(
 @given(st.lists(any_record, max_size=12), st.integers(1, 20), st.integers(0, 10))
 def test_the_encoders_are_equal(compiled, records, repeats, floor):
     data = b"".join(repeats * record for record in records)
-    assert encoded(compiled, data, floor) == encoded(_encoder_twin, data, floor)
+    assert encoded(compiled, data, floor) == encoded(span_encoder, data, floor)
 
 
 class Machine:
@@ -213,7 +214,7 @@ def play(module, capacity, rate, steps):
         current_task = staticmethod(lambda _: machine.contexts[machine.context])
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_slow_paths, "_modules", {"asyncio": Asyncio})
+        patch.setattr(slow_paths, "_modules", {"asyncio": Asyncio})
         for step in [*steps, ("take", 10_000, 0)]:
             machine.step(*step)
     for queue in machine.queues:
@@ -224,7 +225,7 @@ def play(module, capacity, rate, steps):
 @settings(max_examples=300)
 @given(st.sampled_from([6, 16, 1000]), st.sampled_from([1.0, 0.5]), steps)
 def test_the_kernels_are_equal(compiled, capacity, rate, steps):
-    assert play(compiled, capacity, rate, steps) == play(_span_twin, capacity, rate, steps)
+    assert play(compiled, capacity, rate, steps) == play(twin, capacity, rate, steps)
 
 
 def test_the_queue_keeps_its_order_over_many_chunks(kernel):

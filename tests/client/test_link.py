@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import layerscope
-from layerscope import _sender
+from layerscope._sending import sender
 from layerscope_protocol import link
 from layerscope_protocol.framing import Framer
 from layerscope_protocol.link import LinkConfirm, LinkEnd, LinkLoss, LinkRefuse, LinkResume, Refusal
@@ -23,8 +23,8 @@ INFERENCE = ["net", "net/layer0", "net/layer1"]
 @pytest.fixture
 def kernel(monkeypatch):
     """The link is the same on both kernels, so one will do."""
-    monkeypatch.setattr(_sender, "FIRST_RETRY", 0.002)
-    monkeypatch.setattr(_sender, "LAST_RETRY", 0.02)
+    monkeypatch.setattr(sender, "FIRST_RETRY", 0.002)
+    monkeypatch.setattr(sender, "LAST_RETRY", 0.02)
 
 
 @pytest.fixture

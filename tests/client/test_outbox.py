@@ -2,7 +2,7 @@
 
 import pytest
 
-from layerscope._outbox import Ledger, Outbox
+from layerscope._sending.outbox import Outbox, SpanLedger
 
 START = 100
 # Without its parent link a span is 220 bytes, so a packet has 18 and the start of the next.
@@ -12,7 +12,7 @@ SIZE = 3 * 8 + 50 * 220
 
 @pytest.fixture
 def ledger():
-    return Ledger(0)
+    return SpanLedger(0)
 
 
 @pytest.fixture

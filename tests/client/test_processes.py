@@ -16,12 +16,12 @@ def test_importing_and_a_disabled_client_are_light(tmp_path, kernel):
     source = """
         import os, sys, threading
         import layerscope
-        from layerscope import _kernel
+        from layerscope._spans import kernel
 
         with layerscope.connect() as client, client.span("off"):
             assert threading.active_count() == 1
         assert not {"construct", "trio", "asyncio", "numpy", "duckdb", "logging", "ssl"} & sys.modules.keys()
-        assert _kernel.COMPILED == (os.environ["LAYERSCOPE_PURE_PYTHON"] == "0")
+        assert kernel.COMPILED == (os.environ["LAYERSCOPE_PURE_PYTHON"] == "0")
     """
     run_program(tmp_path, source, LAYERSCOPE_DISABLE="1", LAYERSCOPE_ADDRESS="file:off.bin")
     assert recordings(tmp_path) == []
@@ -32,9 +32,9 @@ def test_the_twin_serves_where_the_kernel_is_missing(tmp_path):
         import sys
         sys.modules["layerscope._span_kernel"] = None
         import layerscope
-        print(layerscope._kernel.COMPILED, layerscope.Span.__module__)
+        print(layerscope._spans.kernel.COMPILED, layerscope.Span.__module__)
     """
-    assert run_program(tmp_path, source, LAYERSCOPE_PURE_PYTHON="").stdout == "False layerscope._span_twin\n"
+    assert run_program(tmp_path, source, LAYERSCOPE_PURE_PYTHON="").stdout == "False layerscope._spans.twin\n"
 
 
 def test_a_process_flushes_at_exit(tmp_path, kernel):

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from layerscope import _catalog
+from layerscope._spans import declarations
 from layerscope_protocol.framing import Framer
 from tests.client.programs import chain, leaf
 
@@ -189,7 +189,7 @@ def test_odd_names_are_made_into_text(client, finish):
 
 
 def test_names_are_bounded(client, finish, monkeypatch, caplog):
-    monkeypatch.setattr(_catalog, "MAX_NAMES", 2)
+    monkeypatch.setattr(declarations, "MAX_NAMES", 2)
     for name in "abcda":
         leaf(client, name)
     assert finish().paths == ["a", "b", "<Too many names>", "<Too many names>", "a"]

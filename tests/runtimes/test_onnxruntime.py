@@ -17,7 +17,7 @@ import numpy
 import pytest
 
 import layerscope
-from layerscope import _ort_window
+from layerscope_protocol.onnxruntime_events import read_events
 from tests import reports
 from tests.program import run
 
@@ -185,8 +185,8 @@ def test_totals_equal_those_of_onnx_runtimes_own_profile(torch, models, session,
         text.append("".join(chunks))
         return read_events(text)
 
-    text, read_events, (model, x), exported = [], _ort_window.read_events, models.make(name), io.BytesIO()
-    monkeypatch.setattr(_ort_window, "read_events", keep_a_copy)
+    text, (model, x), exported = [], models.make(name), io.BytesIO()
+    monkeypatch.setattr("layerscope.onnxruntime._window.read_events", keep_a_copy)
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(model, (x,), exported, input_names=["x"], dynamo=False)
     ours = session(exported.getvalue(), profile_runs=3)

@@ -16,13 +16,13 @@ _LENT = ("layerscope", "layerscope_protocol", "construct")
 
 
 def _instrument_torch(_: Any) -> None:
-    from layerscope._torch_calls import instrument_all
+    from layerscope.torch._calls import instrument_all
 
     instrument_all()
 
 
 def _instrument_onnxruntime(module: Any) -> None:
-    from layerscope._ort_session import InferenceSession
+    from layerscope.onnxruntime._session import InferenceSession
 
     module.InferenceSession = module.capi.onnxruntime_inference_collection.InferenceSession = InferenceSession
 

@@ -22,10 +22,12 @@ _COMMANDS = (
 def _show_version(context: click.Context, _: click.Parameter, wanted: bool) -> None:
     if not wanted or context.resilient_parsing:
         return
-    import layerscope._kernel
+    import layerscope
+    from layerscope.kernels import SPAN_KERNEL, use_compiled
     from layerscope_server.timeline import kernel
 
-    ingest, span = ("compiled" if module.COMPILED else "Python" for module in (kernel, layerscope._kernel))
+    ingest = "compiled" if kernel.COMPILED else "Python"
+    span = "compiled" if use_compiled(SPAN_KERNEL) else "Python"
     click.echo(f"layerscope {layerscope.__version__} (ingest kernel: {ingest}, span kernel: {span})")
     context.exit()
 

@@ -37,7 +37,7 @@ def command(
     the command's.
     """
     require_server_extra()
-    from layerscope_server.cli.auto import auto_environment
+    from layerscope.auto import auto_environment
     from layerscope_server.cli.output import check_output, make_report, say, write_reports
     from layerscope_server.collector.running import record
     from layerscope_server.collector.settings import Admission, Settings

@@ -56,15 +56,13 @@ def command(to: str, tls_ca: Path | None, spool: Path | None, spool_size: int, l
 def _upstream(to: str, tls_ca: Path | None, token: str | None) -> "Upstream":
     import ssl
 
-    from layerscope._address import TcpAddress, parse_address
+    from layerscope_protocol.addresses import parse_tcp_address
     from layerscope_server.relay.forwarder import Upstream
 
     try:
-        address = parse_address(to)
+        address = parse_tcp_address(to)
     except ValueError:
-        address = None
-    if not isinstance(address, TcpAddress):
-        raise InputError(f"{to!r} is not a collector's address: write HOST:PORT, or tls://HOST:PORT")
+        raise InputError(f"{to!r} is not a collector's address: write HOST:PORT, or tls://HOST:PORT") from None
     if tls_ca and not address.tls:
         raise InputError(f"--tls-ca is set, but {to} is not TLS: write tls://{to}")
     try:

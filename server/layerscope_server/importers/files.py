@@ -10,16 +10,12 @@ from pathlib import Path
 from typing import IO, Any
 
 from layerscope_server.errors import InputError
-from layerscope_server.importers import armnn, onnxruntime
-from layerscope_server.importers.stream import Conversion
+from layerscope_server.importers.conversion import Conversion, ProfileText
+from layerscope_server.importers.formats import FORMATS, LONGEST_OPENING, Format, recognise
 from layerscope_server.store.captures import CaptureFile, Input, Progress, no_progress, open_input
 from layerscope_server.store.compression import OPTIONS, zstd
 
-_FORMATS = (armnn, onnxruntime)
-"""Each has an `OPENING` to search for, and a `read` for the text from there on, and what came before on its line."""
-
 _CHUNK = 1 << 16
-_OVERLAP = 1 << 10  # longer than any opening
 _READING_SHARE = 0.75  # of a conversion's time
 _STEPS = 1000
 
@@ -54,21 +50,27 @@ def _read(source: Input, copy: IO[bytes] | zstd.ZstdFile | None) -> Conversion:
 
     # A kernel's name can hold any bytes.
     with io.TextIOWrapper(io.BufferedReader(_Joined(blocks())), encoding="utf-8-sig", errors="replace") as file:
-        chunks = iter(lambda: file.read(_CHUNK), "")
-        text, lines = "", 0
-        for chunk in chunks:
-            lines += text.count("\n", 0, -_OVERLAP)
-            text = text[-_OVERLAP:] + chunk
-            if found := [(match.start(), each) for each in _FORMATS if (match := each.OPENING.search(text))]:
-                start, format_ = min(found, key=lambda pair: pair[0])
-                lines += text.count("\n", 0, start)
-                prefix, rest = text[:start].rpartition("\n")[2], itertools.chain([text[start:]], chunks)
-                conversion: Conversion = format_.read(source.name, lines, prefix[-_OVERLAP:], rest)
-                return conversion
-            if "\0" in chunk:
-                hint = "for a model, use `layerscope run`" if ".onnx" in source.name else "a profile is UTF-8 text"
-                raise InputError(f"{source.name} is not a capture, and not a profile either: {hint}")
-    raise InputError(f"{source.name} is not a capture, an Arm NN profile or an ONNX Runtime profile")
+        format_, text = _find_profile(source.name, iter(lambda: file.read(_CHUNK), ""))
+        return format_.read(text)
+
+
+def _find_profile(name: str, chunks: Iterator[str]) -> tuple[Format, ProfileText]:
+    """Skip whatever comes before the first opening."""
+    text, lines = "", 0
+    for chunk in chunks:
+        lines += text.count("\n", 0, -LONGEST_OPENING)
+        text = text[-LONGEST_OPENING:] + chunk
+        if found := recognise(text):
+            format_, start = found
+            lines += text.count("\n", 0, start)
+            prefix = text[:start].rpartition("\n")[2][-LONGEST_OPENING:]
+            rest = itertools.chain([text[start:]], chunks)
+            return format_, ProfileText(name=name, lines_before=lines, prefix=prefix, chunks=rest)
+        if "\0" in chunk:
+            hint = "for a model, use `layerscope run`" if ".onnx" in name else "a profile is UTF-8 text"
+            raise InputError(f"{name} is not a capture, and not a profile either: {hint}")
+    *others, last = ["a capture", *(each.title for each in FORMATS)]
+    raise InputError(f"{name} is not {', '.join(others)} or {last}")
 
 
 class _Joined(io.RawIOBase):

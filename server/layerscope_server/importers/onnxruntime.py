@@ -3,40 +3,43 @@
 import re
 from collections.abc import Iterator
 
-from layerscope._ort_events import CutOffError, read_events
-from layerscope._ort_profile import Execution, Profile
-from layerscope._records import EXECUTION, INFERENCE, LOAD
+from layerscope_protocol.onnxruntime_events import CutOffError, read_events
+from layerscope_protocol.onnxruntime_profile import Execution, Profile
+from layerscope_protocol.span_records import EXECUTION, INFERENCE, LOAD
 from layerscope_server.errors import InputError
-from layerscope_server.importers.stream import Conversion, StreamWriter
+from layerscope_server.importers.conversion import Conversion, ProfileText
+from layerscope_server.importers.stream import StreamWriter
 from layerscope_server.text import plural
 
 # A log can hold other arrays of objects, so the first must have a key that only a trace event would.
 OPENING = re.compile(r'\[\s*\{(?=[^{}]{0,800}"(?:(?:ph|dur|tid)"\s*:|args"\s*:\s*\{))')
 
 
-def read(name: str, _lines_before: int, _prefix: str, chunks: Iterator[str]) -> Conversion:
+def read(source: ProfileText) -> Conversion:
     profile, notes, count = Profile(), [], 0
     try:
-        for event in read_events(chunks):
+        for event in read_events(source.chunks):
             profile.add(event)
             count += 1
     except CutOffError:
         notes.append(f"The profile is cut off after {plural(count, 'event')}. All before that is counted.")
     except ValueError as error:
-        raise InputError(f"cannot read event {count + 1:,} of {name}: {error}") from None
+        raise InputError(f"cannot read event {count + 1:,} of {source.name}: {error}") from None
     if not profile.runs:
         cause = "it is cut off before the first model_run" if notes else "it has no model_run of ONNX Runtime"
-        raise InputError(f"{name} has no inferences: {cause}")
+        raise InputError(f"{source.name} has no inferences: {cause}")
 
     def write(writer: StreamWriter) -> Iterator[float]:
-        yield from _Network(writer, profile).write()
+        yield from _ProfileWriter(writer, profile).write()
         if profile.strays:
             notes.append(f"Left out: {plural(profile.strays, 'node execution')} in no finished run.")
 
     return Conversion(software="ONNX Runtime profile", write=write, pid=profile.pid, notes=notes)
 
 
-class _Network:
+class _ProfileWriter:
+    """Writes a profile as one network, and declares each layer when it first runs."""
+
     def __init__(self, writer: StreamWriter, profile: Profile) -> None:
         self._writer, self._profile = writer, profile
         self._guid = writer.network()

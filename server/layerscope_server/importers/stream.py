@@ -1,59 +1,60 @@
 """Writes the stream that a runtime would have sent."""
 
 import itertools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 
-from layerscope import _kernel, _wire
-from layerscope._catalog import MAX_TEXT
-from layerscope._records import END, FIRST_GUID, GUID_STRIDE, RECORD
-from layerscope_protocol.guids import static_guid
-from layerscope_protocol.labels import CLIENT_INFO, UNNAMED, Further, Known, escape_text
-from layerscope_protocol.messages import well_known_messages
-from layerscope_protocol.metadata import StreamMetadata
-from layerscope_protocol.packets import encode
-from layerscope_protocol.writer import PacketWriter
+from layerscope_protocol.describing import DescriptionWriter
+from layerscope_protocol.guids import dynamic_guids
+from layerscope_protocol.labels import MAX_TEXT, UNNAMED
+from layerscope_protocol.layers import LayerDefinition
+from layerscope_protocol.span_encoder import encode
+from layerscope_protocol.span_records import END, FIRST_GUID, GUID_STRIDE, RECORD
 
-_PACKET_SIZE = 1 << 20  # the longest label fits
+_BATCH_BYTES = 1 << 17
 
 
 class StreamWriter:
+    """Takes networks, layers and the ends of spans, and gives packets. Each is known by a GUID, with 0 for none."""
+
     def __init__(self) -> None:
-        self._definitions = PacketWriter(buffer_size=_PACKET_SIZE)
-        self._guids = itertools.count(1)
+        self._guids = dynamic_guids(1)
         self._span_guids = itertools.count(FIRST_GUID, GUID_STRIDE)
-        self._labels: dict[str, int] = {label: static_guid(label) for label in Known}
-        self._layers: dict[int, int] = {}
-        self._names: dict[str, int] = {}
+        self._layer_of_workload: dict[int, int] = {}
+        self._workload_of_name: dict[str, int] = {}
         self._records = bytearray()
-        self._definitions.write_directory()
-        for message in well_known_messages():
-            self._definitions.write(message)
-        self._label(Further.DEVICE_TIME)
-        self._label(Further.NETWORK_LOAD)
+        self._description = DescriptionWriter(self._guids)
+        self._description.open_timeline()
 
     def network(self) -> int:
-        return self._entity(Known.NETWORK)
+        """Declare a network, which is the subject of its inferences and of its loading."""
+        guid = next(self._guids)
+        self._description.network(guid)
+        return guid
 
     def layer(self, network: int, parent: int, name: str, op: str, backend: str, shapes: str = "") -> int:
-        """Gives its workload, which is what executions are of. `parent` is another such, or 0."""
-        layer, workload = self._entity(Known.LAYER), self._entity(Known.WORKLOAD)
-        self._layers[workload] = layer
-        for text, attribute in (name, Known.NAME), (op, Further.OPERATOR), (shapes, Further.SHAPES):
-            self._tag(layer, text, attribute)
-        self._tag(workload, backend, Known.BACKEND_ID)
-        for head, tail in (network, layer), (self._layers.get(parent), layer), (layer, workload):
-            if head:
-                self._link(_wire.RETENTION, head, tail, Known.CHILD)
-        return workload
+        """Declare a layer, and give its workload: the subject of its executions. `parent` is another such, or 0."""
+        layer = LayerDefinition(
+            guid=next(self._guids),
+            workload=next(self._guids),
+            name=name[:MAX_TEXT],
+            backend=backend[:MAX_TEXT],
+            operator=op[:MAX_TEXT],
+            shapes=shapes[:MAX_TEXT],
+            parent=self._layer_of_workload.get(parent, 0),
+            inputs=(),
+        )
+        self._description.layer(network, layer)
+        self._layer_of_workload[layer.workload] = layer.guid
+        return layer.workload
 
     def span_name(self, name: str) -> int:
-        if name not in self._names:
-            self._names[name] = self._entity(Known.WORKLOAD)
-            self._tag(self._names[name], name or UNNAMED, Known.NAME)
-        return self._names[name]
+        """The subject of the named spans that have this name."""
+        if name not in self._workload_of_name:
+            workload = self._workload_of_name[name] = next(self._guids)
+            self._description.span_name(workload, name[:MAX_TEXT] or UNNAMED)
+        return self._workload_of_name[name]
 
     def start(self, kind: int, subject: int, parent: int, time: int, thread: int = 0, device: bool = False) -> int:
+        """Start a span inside the span `parent`, or 0. `time` is in nanoseconds."""
         guid = next(self._span_guids)
         self._records += RECORD.pack(guid, guid, parent, subject, time, thread, kind, 0, device)
         return guid
@@ -63,53 +64,11 @@ class StreamWriter:
 
     @property
     def full(self) -> bool:
-        return len(self._records) >= 1 << 17
+        """Whether a batch waits to be taken."""
+        return len(self._records) >= _BATCH_BYTES
 
     def take(self) -> bytes:
-        self._definitions.commit()
         spans = bytearray()
-        size = _kernel.encode(bytes(self._records), 0, {}, spans)[0]
+        size = encode(bytes(self._records), 0, {}, spans)[0]
         self._records.clear()
-        return b"".join([*self._definitions.take(), spans[:size]])
-
-    def _entity(self, kind: Known) -> int:
-        guid = next(self._guids)
-        self._definitions.write_encoded(_wire.entity(guid))
-        self._tag(guid, kind, Known.TYPE)
-        return guid
-
-    def _tag(self, entity: int, text: str, attribute: str) -> None:
-        if text:
-            self._link(_wire.LABEL_LINK, entity, self._label(text), attribute)
-
-    def _link(self, kind: int, head: int, tail: int, attribute: str) -> None:
-        self._definitions.write_encoded(_wire.link(kind, next(self._guids), head, tail, self._label(attribute)))
-
-    def _label(self, text: str) -> int:
-        if text not in self._labels:
-            escaped = escape_text(text[:MAX_TEXT])
-            self._labels[text] = static_guid(escaped)
-            self._definitions.write_encoded(_wire.label(self._labels[text], escaped))
-        return self._labels[text]
-
-
-@dataclass(slots=True, kw_only=True)
-class Conversion:
-    """A file that has been read whole and found good."""
-
-    software: str
-    write: Callable[[StreamWriter], Iterator[float]]
-    """Now and then it yields the share that it has written."""
-    pid: int = 0
-    notes: list[str] = field(default_factory=list)
-    """Complete once `write` has ended."""
-
-    def packets(self, process: str, progress: Callable[[float], None]) -> Iterator[bytes]:
-        name = escape_text(process[:255])
-        yield encode(StreamMetadata(pid=self.pid & 0xFFFFFFFF, info=CLIENT_INFO, software=self.software, process=name))
-        writer = StreamWriter()
-        for share in self.write(writer):
-            if writer.full:
-                yield writer.take()
-                progress(share)
-        yield writer.take()
+        return self._description.take() + spans[:size]

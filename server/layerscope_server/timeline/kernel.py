@@ -1,16 +1,12 @@
-"""Picks the compiled ingest kernel, or its twin."""
+"""The ingest kernel in use: the compiled one, or its Python twin."""
 
-import os
+from layerscope.kernels import use_compiled
 
-from layerscope_server.timeline import twin
+__all__ = ["COMPILED", "Ingest"]
 
-Ingest = twin.Ingest
-COMPILED = False
+COMPILED = use_compiled("layerscope_server.timeline._ingest_kernel")
 
-if os.environ.get("LAYERSCOPE_PURE_PYTHON") != "1":
-    try:
-        from layerscope_server.timeline import _ingest_kernel
-    except ImportError:
-        pass
-    else:
-        Ingest, COMPILED = _ingest_kernel.Ingest, True
+if COMPILED:
+    from layerscope_server.timeline._ingest_kernel import Ingest
+else:
+    from layerscope_server.timeline.twin import Ingest

@@ -1,0 +1,140 @@
+"""One connection's part in a stream: the handshake, and the link's packets. It does no I/O."""
+
+import math
+import os
+import time
+from itertools import pairwise
+
+from layerscope._sending.settings import LinkSettings
+from layerscope._sending.stream import Stream
+from layerscope_protocol import link, packets
+from layerscope_protocol.handshake import RuntimeEnd
+
+_MAX_REASON = 300
+
+
+class RefusedError(ConnectionError):
+    def __init__(self, refusal: int, reason: str) -> None:
+        super().__init__(reason)
+        self.refusal = refusal
+
+
+class Connection:
+    """Its own packets are added only while the stream has nothing to write, so they fall between the stream's."""
+
+    def __init__(self, stream: Stream, settings: LinkSettings) -> None:
+        self.stream = stream
+        self.acked = False
+        self.ended = False
+        """Whether the collector has echoed the end."""
+        self._settings = settings
+        self._to_file = False
+        self._end = RuntimeEnd(stream.metadata)
+        self._own = self._end.hello()
+        self._end_sent = False
+        self._loss = link.LinkLoss()
+        self._asked_up_to = 0
+        self._heard_at = self._wrote_at = time.monotonic()
+
+    @property
+    def linked(self) -> bool:
+        return self.acked and self._end.linked
+
+    @property
+    def has_output(self) -> bool:
+        return bool(self._own or (self.acked and self.stream.outbox))
+
+    def start_clock(self) -> None:
+        """Silence counts from now, when the transport has connected."""
+        self._heard_at = time.monotonic()
+
+    def accept_as_file(self) -> None:
+        self.acked = self._to_file = True
+        self.stream.begin(linked=False)
+
+    def peek(self) -> memoryview:
+        return memoryview(self._own) if self._own else self.stream.outbox.peek()
+
+    def advance(self, count: int) -> None:
+        self._wrote_at = time.monotonic()
+        if self._own:
+            self._own = self._own[count:]
+        else:
+            self.stream.outbox.advance(count)
+
+    def receive(self, data: bytes) -> None:
+        self.stream.note_input(len(data))
+        for packet, following in pairwise([*self._end.receive(data), None]):
+            # Checking a confirm means walking packets, and the next one makes that needless.
+            if packet is not None and not (
+                isinstance(packet, link.LinkConfirm) and isinstance(following, link.LinkConfirm)
+            ):
+                self._hear(packet)
+        if not self._end.error:
+            self._heard_at = time.monotonic()
+        # Once acked, a plain collector that talks nonsense can still be sent to. A link needs its confirms.
+        elif self._end.linked or not self.acked:
+            raise ConnectionError(f"the peer is not a collector: {self._end.error}")
+
+    def check_pulse(self) -> None:
+        """Call this after reading, so that a pause of this process is not taken for the collector's silence."""
+        limit = math.inf if self.acked and not self.linked else link.SILENCE_SECONDS
+        if time.monotonic() - self._heard_at > limit:
+            raise TimeoutError(f"the collector was silent for {limit:g} s")
+
+    def beat(self, *, urgent: bool) -> None:
+        """Add a heartbeat if one is due, or if a confirm is `urgent` and has not been asked for."""
+        outbox = self.stream.outbox
+        asking = urgent and outbox.end > max(outbox.confirmed, self._asked_up_to)
+        if self.linked and (asking or time.monotonic() - self._wrote_at >= link.HEARTBEAT_SECONDS):
+            self._asked_up_to = outbox.end
+            self._own += self._end.send(link.LinkHeartbeat())
+
+    def report_loss(self) -> None:
+        if (self.linked or (self._to_file and self.stream.finished)) and (loss := self.stream.loss()) != self._loss:
+            self._loss = loss
+            self._own += packets.encode(loss)
+
+    def end(self) -> None:
+        """Add what follows the stream's last packet."""
+        self.report_loss()
+        if self.linked:
+            self._end_sent = True
+            self._own += self._end.send(link.LinkEnd())
+
+    def _hear(self, packet: packets.Ack | packets.Command | link.ToSender) -> None:
+        stream, outbox = self.stream, self.stream.outbox
+        match packet:
+            case link.LinkAccept():
+                self._own += self._end.send(self._hello())
+            case link.LinkResume(offset):
+                if not outbox.rewind(offset):
+                    raise RefusedError(link.Refusal.NEW_STREAM, f"it asked for the impossible offset {offset}")
+            case packets.Ack():
+                if stream.begun and not self._end.linked:
+                    self.stream = stream.successor()
+                self.acked = True
+                self.stream.begin(linked=self._end.linked)
+            case link.LinkConfirm(offset):
+                if offset > outbox.confirmed and not outbox.confirm(offset):
+                    raise ConnectionError(f"the collector confirmed the impossible offset {offset}")
+            case link.LinkEnd():
+                self.ended |= self._end_sent and outbox.confirm(outbox.end)
+            case link.LinkRefuse(refusal, reason):
+                for secret in filter(None, (self._settings.token, stream.id.hex())):
+                    reason = reason.replace(secret, "...")
+                raise RefusedError(refusal, repr(reason[:_MAX_REASON]))
+            case _:
+                stream.commands.append(packet)
+
+    def _hello(self) -> link.LinkHello:
+        stream = self.stream
+        return link.LinkHello(
+            stream_id=stream.id,
+            token=self._settings.token,
+            confirmed=stream.outbox.confirmed if stream.begun else 0,
+            host=os.uname().nodename,
+            unix_ns=stream.unix_ns,
+            monotonic_ns=stream.monotonic_ns,
+            tags=self._settings.tags,
+        )

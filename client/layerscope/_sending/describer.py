@@ -1,0 +1,85 @@
+"""Tells one stream what has been declared, each thing once and before the spans that refer to it."""
+
+import os
+from dataclasses import dataclass
+
+from layerscope._spans.declarations import Declarations, NetworkDefinition
+from layerscope_protocol.describing import DescriptionWriter
+from layerscope_protocol.labels import Known
+from layerscope_protocol.packing import END_OF_LIFE, LANE_NAMES, START_OF_LIFE
+
+
+@dataclass(slots=True)
+class _NetworkProgress:
+    """How much of one network the stream has been told since its timeline began."""
+
+    announced: bool = False
+    layers: int = 0
+    tags: int = 0
+
+
+class Describer:
+    """Keeps one stream's place in the declarations, which grow while it reads them."""
+
+    def __init__(self, declarations: Declarations) -> None:
+        self._declarations = declarations
+        self._writer = DescriptionWriter(declarations.guids)
+        self._revision = -1
+        self._networks: dict[int, _NetworkProgress] = {}
+        self._names_sent = self._failures_sent = self._lanes_sent = 0
+
+    def take(self) -> bytes:
+        return self._writer.take()
+
+    def begin(self) -> None:
+        """Open the timeline. After this, `catch_up` describes everything anew."""
+        self._writer.open_timeline()
+        self._revision = -1
+        self._networks = {guid: _NetworkProgress() for guid in self._networks}
+        self._names_sent = self._failures_sent = self._lanes_sent = 0
+
+    def catch_up(self, lanes: int) -> None:
+        for name in LANE_NAMES[self._lanes_sent : lanes]:
+            self._writer.label(name)
+        self._lanes_sent = lanes
+        declarations = self._declarations
+        if self._revision == declarations.revision:
+            return
+        self._revision = declarations.revision
+        networks = declarations.networks.copy()
+        self._networks = {guid: progress for guid, progress in self._networks.items() if guid in networks}
+        for network in networks.values():
+            self._describe(network)
+        for workload, name in declarations.names[self._names_sent :]:
+            self._writer.span_name(workload, name)
+            self._names_sent += 1
+        for name in declarations.failures[self._failures_sent :]:
+            self._writer.label(name)
+            self._failures_sent += 1
+
+    def end_unloaded(self, passed: int, *, active: bool) -> None:
+        """Mark the end of each unloaded network whose spans, all below the GUID `passed`, have gone out."""
+        unloaded = self._declarations.unloaded
+        while unloaded and unloaded[0].last_span <= passed:
+            network = unloaded[0]
+            if active or network.guid in self._networks:
+                self._describe(network)
+                self._writer.mark(network.guid, END_OF_LIFE, *network.unloaded_at)
+                del self._networks[network.guid]
+            self._declarations.forget_oldest_unloaded()
+
+    def _describe(self, network: NetworkDefinition) -> None:
+        writer = self._writer
+        progress = self._networks.setdefault(network.guid, _NetworkProgress())
+        if not progress.announced:
+            progress.announced = network.described = True
+            writer.network(network.guid)
+            writer.mark(network.guid, START_OF_LIFE, *network.loaded_at)
+            writer.tag(network.guid, str(os.getpid()), Known.PROCESS_ID)
+            writer.tag(network.guid, network.name, Known.NAME)
+        for layer in network.layers[progress.layers :]:
+            writer.layer(network.guid, layer)
+            progress.layers += 1
+        for entity, text, attribute in network.tags[progress.tags :]:
+            writer.tag(entity, text, attribute)
+            progress.tags += 1

@@ -1,7 +1,0 @@
-"""A drop-in for ONNX Runtime's `InferenceSession`. See `docs/onnxruntime.md`."""
-
-import onnxruntime  # noqa: F401 - Under `record --auto`, importing this imports the module below, so it goes first.
-
-from layerscope._ort_session import InferenceSession
-
-__all__ = ["InferenceSession"]

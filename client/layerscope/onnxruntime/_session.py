@@ -1,0 +1,204 @@
+"""An `InferenceSession` that streams each run, and the node times of its first runs."""
+
+import contextlib
+import functools
+import os
+import sys
+import tempfile
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import onnxruntime
+
+from layerscope import _lifecycle
+from layerscope._client import Client
+from layerscope._log import Warnings
+from layerscope._shared_client import shared_client
+from layerscope.onnxruntime._window import ProfileWindow, Run
+from layerscope_protocol.onnxruntime_profile import Interval
+
+_PROFILE_RUNS = 50
+_PROFILE_BYTES = 64_000_000
+"""Events cannot be counted until the end, and a loop makes thousands in one run, of about 3 kB each."""
+_warnings = Warnings()
+_Session: Any = onnxruntime.InferenceSession
+_options_in_use: "weakref.WeakValueDictionary[tuple[int, int], threading.Lock]" = weakref.WeakValueDictionary()
+
+
+def _timed(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def run(self: "InferenceSession", /, *arguments: Any, **keywords: Any) -> Any:
+        window = self._layerscope_window
+        if window is None or window.ended:
+            with self._layerscope_network.inference():
+                return method(self, *arguments, **keywords)
+        span, finished = self._layerscope_network.inference(), None
+        window.enter()
+        try:
+            start = time.monotonic_ns()
+            with span:
+                result = method(self, *arguments, **keywords)
+            finished = Run(Interval(start, time.monotonic_ns(), threading.get_native_id()), span)
+            return result
+        finally:
+            window.leave(finished, self._end_own_profile)
+
+    return run
+
+
+class InferenceSession(_Session):  # type: ignore[misc]
+    """ONNX Runtime's session, with four more keywords.
+
+    `name` is the network's in reports. The first `profile_runs` runs get node times. It defaults to
+    `LAYERSCOPE_PROFILE_RUNS`, or 50. Node times end sooner if the process grows by `profile_bytes` meanwhile.
+    `client` defaults to one that the process shares.
+    """
+
+    _layerscope_window: ProfileWindow | None = None
+
+    def __init__(
+        self,
+        path_or_bytes: Any,
+        sess_options: Any = None,
+        *arguments: Any,
+        name: str | None = None,
+        profile_runs: int | None = None,
+        profile_bytes: int = _PROFILE_BYTES,
+        client: Client | None = None,
+        **keywords: Any,
+    ) -> None:
+        if profile_runs is None:
+            profile_runs = _default_profile_runs()
+        for keyword, limit in ("profile_runs", profile_runs), ("profile_bytes", profile_bytes):
+            if not isinstance(limit, int) or limit < 0:
+                raise ValueError(f"{keyword} must be an integer, 0 or more, not {limit!r}")
+        client = client or shared_client()
+        options = onnxruntime.SessionOptions() if sess_options is None else sess_options
+        self._layerscope_settings = options, profile_runs, profile_bytes, client
+        with self._opening_window():
+            start = time.monotonic_ns()
+            super().__init__(path_or_bytes, options, *arguments, **keywords)
+            end = time.monotonic_ns()
+            if name is None:
+                is_path = isinstance(path_or_bytes, str | os.PathLike)
+                name = os.path.basename(os.fsdecode(path_or_bytes)) if is_path else self.get_modelmeta().graph_name
+            self._layerscope_network = client.network(name)
+            with self._layerscope_network.loading(start_ns=start, end_ns=end):
+                pass
+
+    @contextlib.contextmanager
+    def _opening_window(self) -> Iterator[None]:
+        """The block makes the session underneath."""
+        options, runs, most_growth, client = self._layerscope_settings
+        wanted = bool(runs) and not client._queue.closed
+        with _profiling(options, wanted) as folder:
+            yield
+            network = self._layerscope_network
+            if folder and (made := os.listdir(folder)):
+                # The folder goes at once, so that nothing is left behind however the process ends.
+                file = open(os.path.join(folder, max(made)), "rb", buffering=0)  # noqa: SIM115 - the window closes it
+                origin = self.get_profiling_start_time_ns()
+                self._layerscope_window = ProfileWindow(network, runs, most_growth, file, origin)
+                self._layerscope_ending = functools.partial(_end_window, weakref.ref(self))
+                _lifecycle.before_close[self._layerscope_ending] = client
+            elif wanted and options.enable_profiling and not folder:
+                network._note("The application has ONNX Runtime's profiler on itself. Report on that file for nodes.")
+            elif wanted:
+                network._note("There are no node times, as ONNX Runtime's profile could not go in a temporary folder.")
+        if folder:
+            # A session that is made from this one's options must not inherit the profiler.
+            copy = self.get_session_options()
+            copy.enable_profiling, copy.profile_file_prefix = False, options.profile_file_prefix
+
+    run = _timed(_Session.run)
+    run_with_iobinding = _timed(_Session.run_with_iobinding)
+    run_with_ort_values = _timed(_Session.run_with_ort_values)
+    run_with_ortvaluevector = _timed(_Session.run_with_ortvaluevector)
+
+    def run_async(
+        self, output_names: Any, input_feed: Any, callback: Any, user_data: Any, run_options: Any = None
+    ) -> Any:
+        window = None if self._layerscope_window is None or self._layerscope_window.ended else self._layerscope_window
+        if window:
+            window.enter()
+        start = time.monotonic_ns()
+
+        def done(outputs: Any, data: Any, error: str) -> None:
+            end = time.monotonic_ns()
+            span = self._layerscope_network.inference(start_ns=start, end_ns=end).__enter__()
+            span.__exit__(RuntimeError if error else None, None, None)
+            if window:
+                window.leave(None if error else Run(Interval(start, end, 0), span), self._end_own_profile)
+            callback(outputs, data, error)
+
+        try:
+            return super().run_async(output_names, input_feed, done, user_data, run_options)
+        except BaseException:
+            if window:
+                window.leave(None, self._end_own_profile)
+            raise
+
+    def end_profiling(self) -> Any:
+        """Send the node times so far, and take no more. If the profiler was the application's, give its file."""
+        if self._layerscope_window is None:
+            return super().end_profiling()
+        self._layerscope_window.end(self._end_own_profile)
+        return ""
+
+    def set_providers(self, *arguments: Any, **keywords: Any) -> Any:
+        """This makes a new session underneath, and the old one's profiler goes with it."""
+        window = self._layerscope_window
+        opening = self._opening_window() if window and window.unused else contextlib.nullcontext()
+        if window:
+            window.end(self._end_own_profile, patient=False)
+        with opening:
+            return super().set_providers(*arguments, **keywords)
+
+    def __copy__(self) -> "InferenceSession":
+        """A copy shares the network and the window, which end with the original."""
+        copy = object.__new__(type(self))
+        copy.__dict__ = vars(self) | {"_layerscope_original": self}
+        return copy
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if is_finalizing() or "_layerscope_original" in vars(self):
+            return
+        if self._layerscope_window:
+            self._layerscope_window.end(self._end_own_profile)
+        if network := vars(self).get("_layerscope_network"):
+            network.unload()
+
+    def _end_own_profile(self) -> None:
+        _lifecycle.before_close.pop(self._layerscope_ending, None)
+        super().end_profiling()
+
+
+def _default_profile_runs() -> int:
+    given = os.environ.get("LAYERSCOPE_PROFILE_RUNS", "").strip()
+    if given and not given.isdecimal():
+        _warnings.once("LAYERSCOPE_PROFILE_RUNS is ignored: %r is not a whole number", given)
+    return int(given) if given.isdecimal() else _PROFILE_RUNS
+
+
+def _end_window(reference: weakref.ref[InferenceSession]) -> None:
+    if session := reference():
+        session.end_profiling()
+
+
+@contextlib.contextmanager
+def _profiling(options: Any, wanted: bool) -> Iterator[str | None]:
+    """Options cannot be copied, so the application's are changed for a block. Gives the profile's folder, if any."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_options_in_use.setdefault((os.getpid(), id(options)), threading.Lock()))
+        folder = None
+        if wanted and isinstance(options, onnxruntime.SessionOptions) and not options.enable_profiling:
+            with contextlib.suppress(OSError):
+                folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="layerscope-"))
+        if folder:
+            stack.callback(setattr, options, "profile_file_prefix", options.profile_file_prefix)
+            stack.callback(setattr, options, "enable_profiling", False)
+            options.enable_profiling, options.profile_file_prefix = True, os.path.join(folder, "profile")
+        yield folder

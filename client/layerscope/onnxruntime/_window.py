@@ -1,0 +1,156 @@
+"""The first runs of a session, during which ONNX Runtime's own profiler is on.
+
+That profiler keeps its events in memory until it is ended, which works once. Only then do the runs get their nodes.
+"""
+
+import bisect
+import contextlib
+import os
+import resource
+import sys
+import tempfile
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import BinaryIO, NamedTuple
+
+from layerscope._network import Layer, Network
+from layerscope._spans.kernel import Span
+from layerscope_protocol.labels import NODES_AWAITED
+from layerscope_protocol.onnxruntime_events import read_events
+from layerscope_protocol.onnxruntime_profile import Execution, Interval, Profile
+
+_PATIENCE = 2.0
+"""Seconds that a thread waits for the runs under way, before it leaves the ending to one of those."""
+_CHUNK = 1 << 16
+_GROWN = "Node times ended early, as the process had grown while ONNX Runtime's profiler held them."
+
+
+class Run(NamedTuple):
+    time: Interval
+    """Its thread is 0 if ONNX Runtime chose it."""
+    span: Span
+
+
+class ProfileWindow:
+    """ONNX Runtime can throw in a run that is under way when its profiler ends, so that waits for a gap."""
+
+    def __init__(self, network: Network, size: int, most_growth: int, file: BinaryIO, origin_unix_ns: int) -> None:
+        self.ended = False
+        self._most_growth = most_growth
+        self._network, self._size, self._file = network, size, file
+        self._origin = origin_unix_ns - time.time_ns() + time.monotonic_ns()
+        self._layers: dict[tuple[Layer | None, int], Layer] = {}
+        self._begin()
+        _windows.add(self)
+        network._note(NODES_AWAITED)
+
+    def _begin(self) -> None:
+        self._gate = threading.Condition()
+        self._runs: list[Run] = []
+        self._admitted = self._running = self._growth = self._peak = 0
+        self._closing = False
+
+    @property
+    def unused(self) -> bool:
+        return not self._admitted and not self.ended
+
+    def enter(self) -> None:
+        with self._gate:
+            if self._closing:
+                self._gate.wait_for(lambda: self.ended, _PATIENCE)
+            if not self._running:
+                self._peak = _peak_memory()
+            self._running += 1
+            self._admitted += 1
+            self._closing = self._closing or self._admitted >= self._size
+
+    def leave(self, run: Run | None, end_profiling: Callable[[], None]) -> None:
+        with self._gate:
+            self._running -= 1
+            before, self._peak = self._peak, _peak_memory()
+            self._growth += self._peak - before if self._runs else 0  # The first run sizes the session's own buffers.
+            if self._growth > self._most_growth and not self._closing:
+                self._closing = True
+                self._network._note(_GROWN)
+            if run and len(self._runs) < self._size:
+                self._runs.append(run)
+            due = self._closing and not self._running
+        if due:
+            self.end(end_profiling)
+
+    def end(self, end_profiling: Callable[[], None], *, patient: bool = True) -> None:
+        with self._gate:
+            self._closing = True
+            if self._running and patient:
+                self._gate.wait_for(lambda: self.ended, _PATIENCE)
+            if self.ended or self._running:
+                return
+            try:
+                with contextlib.suppress(Exception):  # Reading the file then says what is wrong.
+                    end_profiling()
+            finally:
+                self.ended = True
+                self._gate.notify_all()
+        try:
+            with self._file:
+                self._send(self._read())
+        except (OSError, ValueError) as error:
+            self._network._note(f"ONNX Runtime's profile could not be read, so node times are missing: {error}.")
+
+    def _read(self) -> Profile:
+        profile = Profile()
+        self._file.seek(0)
+        with open(self._file.fileno(), encoding="utf-8", errors="replace", closefd=False) as text:
+            for event in read_events(iter(lambda: text.read(_CHUNK), "")):
+                profile.add(event)
+        return profile
+
+    def _send(self, profile: Profile) -> None:
+        runs, self._runs = sorted(self._runs, key=lambda run: run.time), []
+        for theirs, executions in profile.placed():
+            middle = self._origin + (theirs.start_ns + theirs.end_ns) // 2
+            earlier = range(bisect.bisect_right(runs, middle, key=lambda run: run.time.start_ns))
+            around = [number for number in earlier if middle <= runs[number].time.end_ns]
+            if around:
+                run = runs.pop(min(around, key=lambda number: runs[number].time.thread != theirs.thread))
+                self._record(profile, executions, run.span, None)
+
+    def _record(self, profile: Profile, executions: list[Execution], parent: Span, container: Layer | None) -> None:
+        for number, (start, end, _), children in executions:
+            node = profile.nodes[number]
+            if (layer := self._layers.get((container, number))) is None:
+                layer = self._layers[container, number] = self._network.layer(
+                    node.name, op=node.op, backend=node.provider, shapes=node.shapes, parent=container
+                )
+            start, end = self._origin + start, self._origin + end
+            with layer.run(parent=parent, start_ns=start, end_ns=end, device_time=node.device) as span:
+                self._record(profile, children, span, layer)
+
+    def _after_fork(self) -> None:
+        """The child's copy of the profiler would write into the parent's file, so it is given one of its own."""
+        self._begin()
+        if self.ended:
+            return
+        with contextlib.suppress(OSError), tempfile.TemporaryFile() as own:
+            shared = os.fstat(self._file.fileno())
+            for descriptor in map(int, os.listdir("/dev/fd")):
+                with contextlib.suppress(OSError):
+                    if os.path.samestat(os.fstat(descriptor), shared):
+                        os.dup2(own.fileno(), descriptor, inheritable=False)
+
+
+def _peak_memory() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+_windows: weakref.WeakSet[ProfileWindow] = weakref.WeakSet()
+
+
+def _renew_all() -> None:
+    for window in list(_windows):
+        window._after_fork()
+
+
+os.register_at_fork(after_in_child=_renew_all)

@@ -1,0 +1,215 @@
+"""Times module calls, by standing in for `Module.__call__` while any model is instrumented.
+
+Hooks would change what runs: they switch off fused paths, and with those the last bits of the outputs. They would also
+live on the modules, and go into every copy and pickle. This way the model is not touched at all.
+"""
+
+import contextlib
+import sys
+import weakref
+from collections import Counter
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+
+from layerscope._client import Client
+from layerscope._log import Warnings
+from layerscope._shared_client import shared_client
+from layerscope.torch._tree import ModuleLayer, declare, describe_first_call, note_if_hidden, type_name, uncompiled
+
+_OUTSIDE = (
+    "Modules were called outside a call of the model, as by model.forward(x) in place of model(x), "
+    "or on another thread. Their times are counted, but belong to no inference."
+)
+_MOST_AUTOMATIC = 256
+"""Networks. A program that makes a new kind for every request must not fill the report, or its own memory."""
+_TOO_MANY = f"{_MOST_AUTOMATIC} models have been called, and no further ones are recorded."
+
+_Module = torch.nn.Module
+_original = _Module.__call__
+_only_forwards = _original is getattr(_Module, "_wrapped_call_impl", None)
+_frames = torch._C._dynamo.eval_frame
+_in_compiler = torch.compiler.is_dynamo_compiling
+_compiler_callback = getattr(_frames, "get_eval_frame_callback", lambda: None)
+_backward_pass = torch._C._current_graph_task_id  # where checkpointing calls modules again
+_warnings = Warnings()
+
+_models: dict[int, "Instrumentation"] = {}
+_running: ContextVar["Instrumentation | None"] = ContextVar("layerscope model", default=None)
+_automatic_left: int | None = None
+_namesakes: Counter[str] = Counter()
+_vacant: dict[str, list["Instrumentation"]] = {}
+"""Those whose model has died, by its `repr`. The next model of that kind, such as `layers[:2]`, takes one over."""
+
+
+class Instrumentation:
+    """What `instrument` gives. As a context manager, it is removed at the end of the block."""
+
+    def __init__(self, model: Any, name: str | None, depth: int | None, client: Client) -> None:
+        self._network = client.network(type_name(model) if name is None else name)
+        self._depth = depth
+        self._by_path: dict[str, ModuleLayer] = {}
+        self._kind: str | None = None
+        self._attach(model)
+
+    def _attach(self, model: Any) -> None:
+        self._key = id(model)
+        self._members = declare(model, self._network, self._depth, self._by_path)
+        self._finalizer = weakref.finalize(model, self._vacate)
+        self._finalizer.atexit = False
+        _models[self._key] = self
+
+    def _vacate(self) -> None:
+        if self._kind is None:
+            self.remove()
+        else:
+            del _models[self._key]
+            _vacant.setdefault(self._kind, []).append(self)
+
+    def remove(self) -> None:
+        """Stop recording the model, and unload its network."""
+        self._finalizer.detach()
+        if _models.get(self._key) is self:
+            del _models[self._key]
+        self._members.clear()
+        self._network.unload()
+        if not _models and _automatic_left is None and _Module.__call__ is _call:
+            _Module.__call__ = _original
+
+    def __enter__(self) -> "Instrumentation":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+    def _call(self, member: ModuleLayer, module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        with member.run():
+            outputs = _original(module, *arguments, **keywords)
+        if not member.seen:
+            member.seen = True
+            with contextlib.suppress(Exception):  # A tensor's subclass may refuse any question.
+                describe_first_call(self._network, member, module, [*arguments, *keywords.values()], outputs)
+        return outputs
+
+
+def instrument(
+    model: Any, *, name: str | None = None, depth: int | None = None, client: Client | None = None
+) -> Instrumentation:
+    """Record each call of `model` as an inference, and each call of a module in it as an execution of a layer.
+
+    `depth` is how many levels below the model get layers. `client` defaults to one that the process shares.
+    """
+    if not isinstance(model, _Module):
+        raise TypeError(f"instrument takes a torch.nn.Module, not {type(model).__name__}")
+    if depth is not None and (not isinstance(depth, int) or depth < 0):
+        raise ValueError(f"depth must be None or an integer, 0 or more, not {depth!r}")
+    if earlier := _models.get(id(model)):
+        earlier.remove()
+    instrumentation = Instrumentation(model, name, depth, client or shared_client())
+    _stand_in()
+    return instrumentation
+
+
+def instrument_all() -> None:
+    """From now on, instrument each model when it is first called."""
+    # Now, not in the first call: an import under `torch.profiler`, with stacks on, corrupts that profile.
+    import layerscope._sending.sender
+    import layerscope._sending.tls  # noqa: F401
+
+    global _automatic_left
+    _automatic_left = _MOST_AUTOMATIC
+    _stand_in()
+
+
+def _stand_in() -> None:
+    if _Module.__call__ is _original:
+        _Module.__call__ = _call
+
+
+def _call(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    """The module must be called `self`: PyTorch's own profiler crashes if this frame has no such local."""
+    if _in_compiler() or _compiler_callback():
+        return _original(self, *arguments, **keywords)
+    running = _running.get()
+    if running is not None and (member := running._members.get(id(self))) is not None and member.seen:
+        with member.run():
+            # All that PyTorch's own `__call__` does, without the cost of its frame.
+            if _only_forwards and self._compiled_call_impl is None:
+                return self._call_impl(*arguments, **keywords)
+            return _original(self, *arguments, **keywords)
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or _backward_pass() != -1:
+        return _original(self, *arguments, **keywords)
+    owner, key = _find_owner(self, running)
+    if owner is None or (member := owner._members.get(key)) is None:
+        return _original(self, *arguments, **keywords)
+    if key != id(self):
+        note_if_hidden(owner._network, self)
+    token = _running.set(owner)
+    try:
+        if key == owner._key and owner is not running:
+            with owner._network.inference():
+                return owner._call(member, self, arguments, keywords)
+        if owner is not running:
+            owner._network._note(_OUTSIDE)
+        return owner._call(member, self, arguments, keywords)
+    finally:
+        _running.reset(token)
+
+
+# After a graph break, the compiler would otherwise compile `_call` anew for each module, and soon hit its limit.
+with contextlib.suppress(AttributeError):  # older releases have no such switch
+    _actions = _frames._FrameAction
+    _frames.set_code_exec_strategy(_call.__code__, _frames._FrameExecStrategy(_actions.SKIP, _actions.DEFAULT))
+
+
+def _find_owner(module: Any, running: Instrumentation | None) -> tuple[Instrumentation | None, int]:
+    """With the id by which that knows the module, which may have been compiled since."""
+    for key in id(module), id(uncompiled(module)):
+        if running and key in running._members:
+            return running, key
+        if key in _models:
+            return _models[key], key
+        for owner in () if running else [*_models.values()]:
+            if key in owner._members:
+                return owner, key
+    return None if running or _automatic_left is None else _adopt(module), id(module)
+
+
+def _adopt(module: Any) -> Instrumentation | None:
+    global _automatic_left
+    if not _automatic_left:
+        return None
+    try:
+        model = _caller_holding(module)
+        # A loss or an activation on its own is no model.
+        has_parts = model._modules or model._parameters or isinstance(model, torch.jit.ScriptModule)
+        if not has_parts or id(model) in _models:
+            return None
+        kind = repr(model)
+        with contextlib.suppress(KeyError, IndexError):
+            instrumentation = _vacant[kind].pop()
+            instrumentation._attach(model)
+            return instrumentation
+        _automatic_left -= 1
+        _namesakes[name := type_name(model)] += 1
+        instrumentation = instrument(model, name=name if _namesakes[name] == 1 else f"{name} #{_namesakes[name]}")
+        instrumentation._kind = kind
+        if not _automatic_left:
+            _warnings.once(_TOO_MANY)
+            instrumentation._network._note(_TOO_MANY)
+        return instrumentation
+    except Exception as error:
+        _warnings.once("cannot instrument a %s: %r", type(module).__name__, error)
+        return None
+
+
+def _caller_holding(module: Any) -> Any:
+    """In `model.forward(x)`, the first module to be called is only a part of the model."""
+    frame: Any = sys._getframe(4)
+    while frame and frame.f_code.co_varnames[:1] == ("self",):
+        caller = frame.f_locals.get("self")
+        if isinstance(caller, _Module) and any(each is module for each in caller.modules()):
+            module = caller
+        frame = frame.f_back
+    return module

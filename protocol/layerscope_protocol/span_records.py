@@ -1,0 +1,21 @@
+"""The fixed record that a span leaves at each of its ends. `client/kernel/kernel.h` has the same."""
+
+import struct
+
+RECORD = struct.Struct("<QQQQQIBBH")
+"""guid, root, head, subject, time, thread, kind, lane, device time.
+
+`root` is the outermost inference around the span, or else the span itself. `head` is its parent, or 0.
+`subject` is what a start is an execution of, or the label of the exception that caused an end.
+"""
+
+EXECUTION, INFERENCE, LOAD, END, WORKLOAD = range(5)
+"""The kinds. A WORKLOAD record's subject is an input or output layer, and its head the backend's label."""
+
+FIRST_GUID = 1 << 40
+"""Spans are numbered from here, and definitions from 1."""
+GUID_STRIDE = 11
+"""A span's own GUID, and those of the links and events that it may need."""
+
+LANES = 64
+"""Tasks with a span open are told apart by lane. Beyond this many, they share the last."""

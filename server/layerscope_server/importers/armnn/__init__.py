@@ -1,0 +1,1 @@
+"""Arm NN's profile. `profile` is the importer: one file may mix the two syntaxes that its neighbours read."""

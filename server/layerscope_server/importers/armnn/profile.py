@@ -1,0 +1,71 @@
+"""What Arm NN's profiler printed, among whatever else did: a JSON document or a table for each network."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator
+
+from layerscope_server.errors import InputError
+from layerscope_server.importers.armnn import json_document, text_table
+from layerscope_server.importers.armnn.events import Event, NetworkWriter, count_inferences, has_results
+from layerscope_server.importers.conversion import Conversion, ProfileText
+from layerscope_server.importers.stream import StreamWriter
+
+OPENING = re.compile(f"{json_document.OPENING.pattern}|{text_table.OPENING.pattern}")
+
+
+def read(source: ProfileText) -> Conversion:
+    text = _without(source.prefix, "".join(source.chunks))
+    notes: list[str] = []
+    if json_document.OPENING.search(text):
+        opening, read_part = json_document.OPENING, json_document.read_document
+        if text_table.OPENING.search(text):
+            notes.append("The file has both JSON and text tables. Only the JSON is counted.")
+    else:
+        opening, read_part = text_table.OPENING, text_table.read_table
+    repeats = {found.end() for found in text_table.REPEATS.finditer(text)}
+    starts = [found.start() for found in opening.finditer(text) if found.end() not in repeats]
+    networks: list[list[Event]] = []
+    for start, end in itertools.pairwise([*starts, len(text)]):
+        try:
+            _add(networks, read_part(text[start:end], notes))
+        except (ValueError, RecursionError) as error:
+            line = source.lines_before + text.count("\n", 0, start) + getattr(error, "lineno", 1)
+            where = f"line {line:,} of {source.name}"
+            raise InputError(f"cannot read the Arm NN profile at {where}: {_cause(error)}") from None
+    if not any(map(has_results, networks)):
+        hint = "was profiling on while the network ran?"
+        raise InputError(f"{source.name} is an Arm NN profile with no inferences: {hint}")
+
+    def write(writer: StreamWriter) -> Iterator[float]:
+        steps = itertools.chain.from_iterable(NetworkWriter(writer, events).write() for events in networks)
+        total = sum(map(len, networks))
+        return (number / total for number, _ in enumerate(steps))
+
+    return Conversion(software="Arm NN profile", write=write, notes=list(dict.fromkeys(notes)))
+
+
+def _without(prefix: str, text: str) -> str:
+    """A log may start every line as it did the first, with other numbers. That would pass for part of a name."""
+    shape = r" *\d+".join(map(re.escape, re.split(r" *\d+", prefix.rstrip())))
+    return re.sub(rf"\n{shape} ?", "\n", text) if prefix.strip() and prefix[-1].isspace() else text
+
+
+def _add(networks: list[list[Event]], events: list[Event]) -> None:
+    """A profiler that is printed after each inference repeats all the earlier ones."""
+    count = count_inferences(events)
+    for number, earlier in enumerate(networks):
+        if earlier and count and _first(earlier) == _first(events) and count_inferences(earlier) < count:
+            networks[number] = events
+            return
+    networks.append(events)
+
+
+def _first(events: list[Event]) -> tuple[str, int, int]:
+    return events[0].label, events[0].start, events[0].duration
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return "it is cut off" if "\n" not in error.doc[error.pos :].strip() else error.msg.lower()
+    return "it is nested too deeply" if isinstance(error, RecursionError) else str(error)

@@ -1,0 +1,45 @@
+"""What an importer is given, and what it gives back."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from layerscope_protocol.labels import CLIENT_INFO, escape_text
+from layerscope_protocol.metadata import StreamMetadata
+from layerscope_protocol.packets import encode
+from layerscope_server.importers.stream import StreamWriter
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ProfileText:
+    """A file's text from the opening of a profile on. A program's log may come before that."""
+
+    name: str
+    """The file's, for messages."""
+    lines_before: int
+    prefix: str
+    """What came before the opening on its own line, such as a log's timestamp."""
+    chunks: Iterator[str]
+    """These end anywhere, even within a line."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Conversion:
+    """A file that has been read whole and found good."""
+
+    software: str
+    write: Callable[[StreamWriter], Iterator[float]]
+    """Now and then it yields the share that it has written."""
+    pid: int = 0
+    notes: list[str] = field(default_factory=list)
+    """Complete once `write` has ended."""
+
+    def packets(self, process: str, progress: Callable[[float], None]) -> Iterator[bytes]:
+        """The whole stream. `progress` is told the share that has been written."""
+        name = escape_text(process[:255])
+        yield encode(StreamMetadata(pid=self.pid & 0xFFFFFFFF, info=CLIENT_INFO, software=self.software, process=name))
+        writer = StreamWriter()
+        for share in self.write(writer):
+            if writer.full:
+                yield writer.take()
+                progress(share)
+        yield writer.take()

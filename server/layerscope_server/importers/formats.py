@@ -1,0 +1,33 @@
+"""The table of the profile formats, by which a file is recognised from its content."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from layerscope_server.importers import onnxruntime
+from layerscope_server.importers.armnn import profile as armnn
+from layerscope_server.importers.conversion import Conversion, ProfileText
+
+LONGEST_OPENING = 1 << 10
+"""Characters. A longer opening could be missed where two chunks of the file meet."""
+
+
+class Format(NamedTuple):
+    title: str
+    """As it reads in "this is not ..."."""
+    opening: re.Pattern[str]
+    """Matches the start of a profile, and nothing else that a log is likely to hold."""
+    read: Callable[[ProfileText], Conversion]
+    """Raises `InputError` for a file that cannot be used."""
+
+
+FORMATS = [
+    Format("an Arm NN profile", armnn.OPENING, armnn.read),
+    Format("an ONNX Runtime profile", onnxruntime.OPENING, onnxruntime.read),
+]
+
+
+def recognise(text: str) -> tuple[Format, int] | None:
+    """The format whose opening comes first in `text`, and where."""
+    found = [(each, match.start()) for each in FORMATS if (match := each.opening.search(text))]
+    return min(found, key=lambda pair: pair[1], default=None)
