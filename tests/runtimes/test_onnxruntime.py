@@ -4,6 +4,7 @@ import collections
 import copy
 import gc
 import io
+import itertools
 import json
 import queue
 import subprocess
@@ -33,7 +34,8 @@ def session(graphs, client):
 
 
 def counts(report):
-    inferences = report["networks"][0]["inferences"]
+    [network] = report["networks"]
+    inferences = network["inferences"]
     return inferences["count"], inferences["with_layers"], reports.layers(report, "count")
 
 
@@ -45,10 +47,9 @@ def test_every_run_is_streamed_and_the_first_get_nodes(ort, graphs, session, fin
     report = finish()
     assert counts(report) == (10, 4, {"first": 4, "second": 4})
     [network] = report["networks"]
-    assert [network["layers"][0][key] for key in ("op", "backend", "shapes")] == [
-        "Sigmoid",
-        "CPUExecutionProvider",
-        "2x3 -> 2x3",
+    assert [(layer["op"], layer["backend"], layer["shapes"]) for layer in network["layers"]] == [
+        ("Sigmoid", "CPUExecutionProvider", "2x3 -> 2x3"),
+        ("Softmax", "CPUExecutionProvider", "2x3 -> 2x3"),
     ]
     assert sum(reports.layers(report).values()) + sum(network["other"].values()) == network["inferences"]["total_ns"]
     assert (network["name"], network["load_ns"] > 0, network["other"]["without_layers_ns"] > 0) == ("chain", True, True)
@@ -94,7 +95,7 @@ def test_a_window_that_ends_early_is_sent(session, finish, ending):
     assert counts(finish()) == (1, 1, {"first": 1, "second": 1})
 
 
-def test_the_applications_options_and_folders_are_left_as_they_were(ort, session, tmp_path, monkeypatch):
+def test_the_applications_options_and_folders_are_left_as_they_were(ort, session, finish, tmp_path, monkeypatch):
     (scratch := tmp_path / "scratch").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
     monkeypatch.chdir(scratch)
@@ -104,6 +105,7 @@ def test_the_applications_options_and_folders_are_left_as_they_were(ort, session
     for each in options, ours.get_session_options():
         assert (each.enable_profiling, each.profile_file_prefix) == (False, ort.SessionOptions().profile_file_prefix)
     assert list(scratch.iterdir()) == []
+    assert counts(finish()) == (1, 1, {"first": 1, "second": 1})
 
 
 def test_the_applications_own_profile_is_left_to_it(ort, session, finish, tmp_path):
@@ -113,7 +115,9 @@ def test_the_applications_own_profile_is_left_to_it(ort, session, finish, tmp_pa
     for _ in range(3):
         ours.run(None, FEED)
     assert counts(reports.of(Path(ours.end_profiling()))) == (3, 3, {"first": 3, "second": 3})
-    assert "profiler on itself" in finish()["notes"][0]
+    report = finish()
+    assert counts(report) == (3, 0, {})
+    assert "profiler on itself" in report["notes"][0]
 
 
 def test_a_failed_run_raises_as_ever_and_shifts_no_nodes(session, finish):
@@ -151,14 +155,34 @@ def test_the_other_ways_to_run(ort, session, finish):
 def test_a_subgraphs_nodes_are_inside_their_loop(graphs, session, finish):
     session(graphs.loop(), profile_runs=1).run(None, FEED)
     loop, *inside = finish()["networks"][0]["layers"]
-    assert {(layer["parent"], layer["count"]) for layer in inside} == {(loop["id"], 3)}
+    assert (loop["op"], loop["count"]) == ("Loop", 1)
+    found = sorted((layer["op"], layer["parent"], layer["count"]) for layer in inside)
+    assert found == [("Identity", loop["id"], 3), ("Sigmoid", loop["id"], 3)]
     assert loop["self_ns"] == loop["total_ns"] - sum(layer["total_ns"] for layer in inside)
 
 
 def test_any_name_arrives(graphs, session, finish):
     names = ['a"b\\c', "卷积_kernel_time"]
     session(graphs.chain(names=names), profile_runs=1).run(None, FEED)
-    assert list(reports.layers(finish())) == names
+    assert counts(finish()) == (1, 1, dict.fromkeys(names, 1))
+
+
+@pytest.mark.parametrize(("limit", "profiled"), [(2500, 4), (10**6, 10)])
+def test_node_times_end_when_the_process_has_grown_by_profile_bytes(session, finish, monkeypatch, limit, profiled):
+    # It is read before and after each run, and the first run's growth does not count.
+    monkeypatch.setattr("layerscope.onnxruntime._window._peak_memory", itertools.count(0, 1000).__next__)
+    ours = session(profile_bytes=limit)
+    for _ in range(10):
+        ours.run(None, FEED)
+    report = finish()
+    assert counts(report) == (10, profiled, {"first": profiled, "second": profiled})
+    assert any("ended early" in note for note in report["notes"]) == (profiled < 10)
+
+
+@pytest.mark.parametrize("keyword", ["profile_runs", "profile_bytes"])
+def test_a_bad_limit_raises(session, keyword):
+    with pytest.raises(ValueError, match=f"{keyword} must be an integer, 0 or more, not -1"):
+        session(**{keyword: -1})
 
 
 def test_exit_sends_an_open_window_and_a_forked_child_has_its_own(graphs, tmp_path):

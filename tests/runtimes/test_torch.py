@@ -13,6 +13,12 @@ import pytest
 import layerscope
 from tests import reports
 
+SMALL_LAYERS = "Sequential", "0", "1", "1.0", "1.1"
+
+
+def layer_counts(report):
+    return [[layer["count"] for layer in network["layers"]] for network in report["networks"]]
+
 
 @pytest.fixture
 def instrument(torch, client):
@@ -54,8 +60,21 @@ def test_the_module_tree_becomes_layers(small, instrument, finish):
 
 @pytest.mark.parametrize(("depth", "names"), [(0, []), (1, ["stem", "fc", *(f"blocks.{i}" for i in range(8))])])
 def test_depth_counts_only_modules_that_can_be_called(models, instrument, finish, depth, names):
-    instrument(models.ResNet18(), depth=depth)
-    assert list(reports.layers(finish())) == ["ResNet18", *names]
+    model, x = models.make("resnet")
+    instrument(model, depth=depth)
+    model(x)
+    assert list(reports.layers(finish(), "count").items()) == [(name, 1) for name in ["ResNet18", *names]]
+
+
+def test_every_module_of_a_resnet_is_a_layer_with_its_calls(models, instrument, finish):
+    model, x = models.make("resnet")
+    instrument(model)
+    model(x)
+    # `blocks` is a ModuleList, which cannot be called, and each block calls its ReLU twice.
+    paths = [path for path, _ in model.named_modules() if path != "blocks"]
+    expected = {path or "ResNet18": 2 if path.endswith(".relu") else 1 for path in paths}
+    assert len(expected) == 64
+    assert reports.layers(finish(), "count") == expected
 
 
 def test_removing_it_leaves_no_trace(torch, small, instrument, finish):
@@ -65,12 +84,17 @@ def test_removing_it_leaves_no_trace(torch, small, instrument, finish):
         model(x)
     model(x)
     assert torch.nn.Module.__call__ is call
-    assert [network["inferences"]["count"] for network in finish()["networks"]] == [0, 1]
+    report = finish()
+    assert [network["inferences"]["count"] for network in report["networks"]] == [0, 1]
+    assert layer_counts(report) == [[0] * 5, [1] * 5]
 
 
 def test_it_does_not_keep_the_model_alive(torch, instrument):
     call = torch.nn.Module.__call__
-    instrument(torch.nn.Linear(1, 1))
+    model = torch.nn.Linear(1, 1)
+    instrument(model)
+    assert torch.nn.Module.__call__ is not call
+    del model
     gc.collect()
     assert torch.nn.Module.__call__ is call
 
@@ -96,7 +120,7 @@ def test_shared_modules_and_threads(torch, instrument, finish):
     instrument(twice), instrument(once)
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda model: model(torch.ones(2)), [twice, once] * 20))
-    assert [[layer["count"] for layer in each["layers"]] for each in finish()["networks"]] == [[20, 40], [20, 20]]
+    assert layer_counts(finish()) == [[20, 40], [20, 20]]
 
 
 def test_a_model_that_calls_itself_or_is_part_of_another(torch, instrument, finish):
@@ -107,8 +131,9 @@ def test_a_model_that_calls_itself_or_is_part_of_another(torch, instrument, fini
     outer = torch.nn.Sequential(inner := Again())
     instrument(outer), instrument(inner)
     outer(2), inner(4)
-    found = [(each["inferences"]["count"], each["layers"][-1]["count"]) for each in finish()["networks"]]
-    assert found == [(1, 3), (1, 5)]
+    report = finish()
+    assert [network["inferences"]["count"] for network in report["networks"]] == [1, 1]
+    assert layer_counts(report) == [[1, 3], [5]]
 
 
 def test_copies_and_pickles_are_those_of_a_plain_model(torch, small, instrument, finish):
@@ -119,7 +144,10 @@ def test_copies_and_pickles_are_those_of_a_plain_model(torch, small, instrument,
     assert pickle.dumps(model) == before
     assert torch.equal(copy.deepcopy(model)(x), expected)
     assert torch.equal(torch.fx.symbolic_trace(model)(x), expected)
-    assert finish()["networks"][0]["inferences"]["count"] == 1
+    report = finish()
+    assert report["networks"][0]["inferences"]["count"] == 1
+    # The traced copy shares the model's innermost modules, and calls them.
+    assert reports.layers(report, "count") == {"Sequential": 1, "0": 2, "1": 1, "1.0": 2, "1.1": 2}
 
 
 def test_forward_called_directly_is_counted_and_explained(small, instrument, finish):
@@ -135,7 +163,9 @@ def test_another_device_is_said_to_have_host_times(small, instrument, finish):
     model, x = (each.to("meta") for each in small)
     instrument(model)
     model(x)
-    [note] = finish()["notes"]
+    report = finish()
+    assert reports.layers(report, "backend") == dict.fromkeys(SMALL_LAYERS, "meta")
+    [note] = report["notes"]
     assert "Modules ran on meta, and these are the host's times" in note
 
 
@@ -181,6 +211,7 @@ def test_compiling_gives_the_same_graphs(torch, instrument, breaks):
 
     model = Whole()
     expected = graphs()
+    assert len(expected[1]) > breaks, "the compiler made too few graphs to compare"
     instrument(model)
     assert graphs() == expected
 
@@ -191,7 +222,8 @@ def test_compiling_afterwards_is_explained(torch, small, instrument, finish):
     with warnings.catch_warnings(action="ignore"):
         torch.compile(model, backend="eager")(x)
     report = finish()
-    assert (report["networks"][0]["inferences"]["count"], sum(reports.layers(report, "count").values())) == (1, 1)
+    assert report["networks"][0]["inferences"]["count"] == 1
+    assert reports.layers(report, "count") == dict.fromkeys(SMALL_LAYERS, 0) | {"Sequential": 1}
     [note] = report["notes"]
     assert "Compiled modules" in note
 
@@ -203,20 +235,21 @@ def test_the_fused_path_stays_on(torch, models, instrument, finish):
         instrument(model)
         assert torch.equal(model(x), expected)
     report = finish()
-    counts = reports.layers(report, "count")
-    assert (counts["layers.0"], counts["layers.0.linear1"]) == (1, 0)
+    ran = dict.fromkeys(["Transformer", "embed", "layers.0", "layers.1", "head"], 1)
+    fused = {path: 0 for path, _ in model.named_modules() if path.startswith(("layers.0.", "layers.1."))}
+    assert reports.layers(report, "count") == ran | fused
     [note] = report["notes"]
     assert "one fused operation" in note
 
 
 @pytest.mark.parametrize(
-    ("name", "op", "theirs"),
+    ("name", "op", "how_many", "theirs"),
     [
-        ("resnet", "Conv2d", "aten::conv2d"),
-        ("transformer", "TransformerEncoderLayer", "aten::_transformer_encoder_layer_fwd"),
+        ("resnet", "Conv2d", 20, "aten::conv2d"),
+        ("transformer", "TransformerEncoderLayer", 2, "aten::_transformer_encoder_layer_fwd"),
     ],
 )
-def test_totals_agree_with_torch_profiler(torch, models, instrument, finish, name, op, theirs):
+def test_totals_agree_with_torch_profiler(torch, models, instrument, finish, name, op, how_many, theirs):
     """Both watch the same calls, and a module's span holds its operator's, so a busy machine cannot part them."""
     model, x = models.make(name)
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
@@ -226,7 +259,8 @@ def test_totals_agree_with_torch_profiler(torch, models, instrument, finish, nam
             assert all(torch.equal(model(x), expected) for _ in range(9))
         events = sorted((e for e in profile.events() if e.name == theirs), key=lambda e: e.time_range.start)
     layers = [layer for layer in finish()["networks"][0]["layers"] if layer["op"] == op]
-    assert sum(layer["count"] for layer in layers) == len(events)
+    assert [layer["count"] for layer in layers] == [9] * how_many
+    assert len(events) == 9 * how_many
     best = sum(min(e.cpu_time_total for e in events[i :: len(layers)]) for i in range(len(layers))) * 1000
     assert sum(layer["min_ns"] for layer in layers) == pytest.approx(best, rel=0.15)
     assert sum(layer["total_ns"] for layer in layers) >= 0.99 * 1000 * sum(e.cpu_time_total for e in events)
@@ -248,8 +282,8 @@ workers = [multiprocessing.get_context("fork").Process(target=work, args=[count]
         [sys.executable, "-c", source], env={"LAYERSCOPE_ADDRESS": f"file:{tmp_path}/{{pid}}.bin"}, check=True
     )
     found = [reports.of(path) for path in tmp_path.glob("*.bin")]
-    assert sorted(reports.layers(report, "count")["0"] for report in found) == [1, 2, 3]
-    assert {reports.layers(report, "shapes")["0"] for report in found} == {"2 -> 2"}
+    assert sorted(map(layer_counts, found)) == [[[1, 1]], [[2, 2]], [[3, 3]]]
+    assert [reports.layers(report, "shapes") for report in found] == [{"Sequential": "2 -> 2", "0": "2 -> 2"}] * 3
 
 
 def test_bad_arguments_raise(torch, instrument):
@@ -277,5 +311,6 @@ def test_what_checkpointing_runs_again_for_the_backward_pass_is_not_counted(torc
     instrument(model)
     checkpoint(model, x, use_reentrant=False).sum().backward()
     report = finish()
-    assert {*reports.layers(report, "count").values(), *reports.layers(report, "failed").values()} == {1, 0}
+    assert reports.layers(report, "count") == dict.fromkeys(SMALL_LAYERS, 1)
+    assert reports.layers(report, "failed") == dict.fromkeys(SMALL_LAYERS, 0)
     assert (report["networks"][0]["inferences"]["count"], report["notes"]) == (1, [])

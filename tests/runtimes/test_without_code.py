@@ -23,8 +23,9 @@ def test_run_makes_inputs_warms_up_and_keeps_the_recording(lookup):
     done = run("run", lookup, "--dim", "length=7", "--runs", "9", "--format", "json")
     result = json.loads(done.stdout)
     assert reports.layers(result, "count") == {"gather": 9, "not": 9}
-    assert reports.layers(result, "shapes")["gather"] == "3, 1x7 -> 1x7"
-    assert done.stderr.count("Taking 1 for the first dimension of ids; --dim batch=N") == done.stderr.count("Taking")
+    assert reports.layers(result, "shapes") == {"gather": "3, 1x7 -> 1x7", "not": "1 -> 1"}
+    [assumption] = [line for line in done.stderr.splitlines() if "Taking" in line]
+    assert "Taking 1 for the first dimension of ids; --dim batch=N" in assumption
     assert reports.layers(report(), "count") == {"gather": 14, "not": 14}
     assert report("--warmup", "5") == result
 
@@ -137,8 +138,8 @@ for size in range(4, 300):
     torch.nn.Linear(3, size)(x)
 """
     _, result = auto(tmp_path, sys.executable, "-c", source)
-    assert [layer["count"] for layer in result["networks"][0]["layers"]] == [300, 300, 300]
-    assert len(result["networks"]) == 256
+    counts = [[layer["count"] for layer in each["layers"]] for each in result["networks"]]
+    assert counts == [[300, 300, 300]] + [[1]] * 255
     assert result["notes"] == ["Linear #255: 256 models have been called, and no further ones are recorded."]
 
 
@@ -151,8 +152,11 @@ for _ in range(60):
     session.run(None, {{"x": numpy.ones((2, 3), "float32")}})
 """
     _, result = auto(tmp_path, sys.executable, "-c", source)
-    inferences = result["networks"][0]["inferences"]
-    assert (inferences["count"], 2 <= inferences["with_layers"] < 40) == (60, True)
+    [network] = result["networks"]
+    profiled = network["inferences"]["with_layers"]
+    assert (network["inferences"]["count"], 2 <= profiled < 40) == (60, True)
+    counts = {layer["op"]: layer["count"] for layer in network["layers"]}
+    assert counts == {"Loop": profiled, "Identity": 3000 * profiled, "Sigmoid": 3000 * profiled}
     assert "ended early" in result["notes"][0]
 
 
