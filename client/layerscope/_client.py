@@ -1,4 +1,7 @@
-"""`connect`, and the client that it gives."""
+"""`connect`, and the client that it gives.
+
+Pickles of `Stats` name this module, so it stays where it is.
+"""
 
 from __future__ import annotations
 
@@ -41,6 +44,8 @@ class Stats(NamedTuple):
 
 
 class OpenNamedSpan(Protocol):
+    """The type of `Client.span`."""
+
     def __call__(
         self,
         name: str,
@@ -78,26 +83,34 @@ def connect(
         raise ValueError(f"queue_bytes must be an integer from {MIN_QUEUE_BYTES} to 2**48, not {queue_bytes!r}")
     given = None if address is None else parse_address(address)
     settings = LinkSettings(token, tags, ca_file)
-    options = settings, on_full == "block", sample_rate, queue_bytes
-    if not enabled or os.environ.get("LAYERSCOPE_DISABLE", "").lower() not in ("", "0", "false", "no", "off"):
-        return Client(None, *options)
+
+    def client_for(destination: Address | None) -> Client:
+        return Client(destination, settings, on_full == "block", sample_rate, queue_bytes)
+
+    if not enabled or _is_disabled_by_environment():
+        return client_for(None)
     if given is not None:
-        return Client(given if settings.complete(given) else None, *options)
+        return client_for(given if settings.complete(given) else None)
     try:
         found = parse_address(os.environ.get("LAYERSCOPE_ADDRESS") or DEFAULT_ADDRESS)
     except (ValueError, OSError) as error:
-        return _switched_off(error, options)
-    usable = settings.complete(found)
+        _warn_of_bad_address(error)
+        return client_for(None)
+    usable = settings.complete(found)  # This raises for a bad `ca_file`, which is the caller's fault.
     try:
-        return Client(found if usable else None, *options)
+        return client_for(found if usable else None)
     except (ValueError, OSError) as error:
-        return _switched_off(error, options)
+        _warn_of_bad_address(error)
+        return client_for(None)
 
 
-def _switched_off(error: Exception, options: tuple[LinkSettings, bool, float, int]) -> Client:
+def _is_disabled_by_environment() -> bool:
+    return os.environ.get("LAYERSCOPE_DISABLE", "").lower() not in ("", "0", "false", "no", "off")
+
+
+def _warn_of_bad_address(error: Exception) -> None:
     """A slip in a deployment's settings must not stop the application."""
     Warnings().once("switched off, because LAYERSCOPE_ADDRESS cannot be used: %s", error)
-    return Client(None, *options)
 
 
 class Client:
@@ -118,6 +131,7 @@ class Client:
         self._counters = CounterTable(queue, self._warnings)
         self._sender: Sender | None = None
         self._unstarted: list[int] = []
+        """In a forked child, the first span's GUID. The thread that pops it starts the sender."""
         self.span: OpenNamedSpan = queue.span
         if address is None:
             queue.close()
@@ -169,7 +183,10 @@ class Client:
 
     def stats(self) -> Stats:
         queue, sender = self._queue, self._sender
-        sent, lost, unconfirmed = (sender.ledger.sent, sender.ledger.lost, sender.unconfirmed) if sender else (0, 0, 0)
+        sent = lost = unconfirmed = 0
+        if sender:
+            sent, lost, unconfirmed = sender.ledger.sent, sender.ledger.lost, sender.unconfirmed
+        # Once closed, whatever is still queued or open will never be sent.
         dropped = queue.recorded - sent - unconfirmed if queue.closed else queue.dropped + lost
         return Stats(queue.recorded, dropped, queue.sampled_out, sent, unconfirmed)
 
@@ -199,8 +216,10 @@ class Client:
         self.close()
 
     def __repr__(self) -> str:
-        state = "switched off" if self._address is None else f"to {self._address}"
-        return f"<layerscope.Client {state}{', closed' if self._address and self._queue.closed else ''}>"
+        if self._address is None:
+            return "<layerscope.Client switched off>"
+        closed = ", closed" if self._queue.closed else ""
+        return f"<layerscope.Client to {self._address}{closed}>"
 
     def _start(self, first_span: int, *, forked: bool) -> None:
         # This imports construct, which is slow: not when layerscope is imported, and never on the sender's

@@ -4,6 +4,8 @@ import contextlib
 
 
 class Warnings:
+    """Logs each kind of trouble once. A kind is known by its template."""
+
     def __init__(self) -> None:
         self._given: set[str] = set()
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Protocol
 
 from layerscope._profiler.profiler import Profiler, register_beneath, unregister
-from layerscope._spans.declarations import Declarations, text_of
+from layerscope._spans.declarations import NO_SLOT, Declarations, text_of
 from layerscope._spans.kernel import Queue, Site, Span
 from layerscope_protocol.labels import UNNAMED, Further, Known
 from layerscope_protocol.layers import LayerDefinition
@@ -15,6 +15,8 @@ from layerscope_protocol.span_records import EXECUTION, INFERENCE, LOAD
 
 
 class OpenSpan(Protocol):
+    """The type of `Layer.run`, `Network.inference` and `Network.loading`."""
+
     def __call__(
         self,
         *,
@@ -26,6 +28,8 @@ class OpenSpan(Protocol):
 
 
 class _Timed:
+    """What layers and networks share: a name, and runs that can be recorded afterwards."""
+
     __slots__ = ("__weakref__", "_site", "name")
     _site: Site
     name: str
@@ -64,7 +68,9 @@ class Network(_Timed):
         self._profiler: Profiler | None = None
         self._notes: set[str] = set()
         guid = self._definition.guid
-        self._site, loading = self._sites = [queue.site(kind, guid, guid, guid, -1) for kind in (INFERENCE, LOAD)]
+        self._site = queue.site(INFERENCE, guid, guid, guid, NO_SLOT)
+        loading = queue.site(LOAD, guid, guid, guid, NO_SLOT)
+        self._sites = [self._site, loading]
         self.inference: OpenSpan = self._site.open
         self.loading: OpenSpan = loading.open
 
@@ -162,11 +168,12 @@ class Network(_Timed):
         )
         declarations.add_layer(self._definition, layer)
         if boundary:
-            label, slot = declarations.backend_label(layer.backend), len(self._site.boundary)
+            label = declarations.backend_label(layer.backend)
+            slot = len(self._site.boundary)
             site = self._queue.site(EXECUTION, network, layer.guid, label, slot)
             self._site.boundary += (site,)
         else:
-            site = self._queue.site(EXECUTION, network, layer.guid, layer.workload, -1)
+            site = self._queue.site(EXECUTION, network, layer.guid, layer.workload, NO_SLOT)
         self._sites.append(site)
         return Layer(layer.name, site)
 

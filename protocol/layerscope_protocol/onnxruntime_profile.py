@@ -35,6 +35,8 @@ class Interval(NamedTuple):
 
 
 class Execution(NamedTuple):
+    """One run of a node, with the subgraph's nodes or the kernels that ran inside it."""
+
     node: int
     """An index into `Profile.nodes`."""
     time: Interval
@@ -42,6 +44,8 @@ class Execution(NamedTuple):
 
 
 class Profile:
+    """Takes a profile's events in any order, and then gives each run with its nodes."""
+
     def __init__(self) -> None:
         self.pid = 0
         self.nodes: list[Node] = []

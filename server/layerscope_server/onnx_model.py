@@ -20,6 +20,8 @@ _NUMPY_TYPES = {"float": "float32", "double": "float64", "string": "object"}
 
 
 class Model:
+    """An ONNX model in a recorded session, which runs it `warmup + runs` times."""
+
     def __init__(
         self, path: Path, providers: Sequence[str], threads: int | None, warmup: int, runs: int, client: Client
     ) -> None:

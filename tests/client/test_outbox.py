@@ -50,14 +50,14 @@ def test_dropping_spans_finishes_the_packet_under_way(outbox, ledger, written, s
 @pytest.mark.parametrize(("written", "whole"), [(0, 0), (1, 0), (5000, 18), (SIZE - 1, 36), (SIZE, 50)])
 @pytest.mark.parametrize("keeps", [False, True])
 def test_abandoning_counts_whole_packets(outbox, ledger, written, whole, keeps):
-    outbox.keeps = keeps
+    outbox.awaits_confirms = keeps
     outbox.advance(written)
     outbox.abandon()
     assert (ledger.sent, ledger.unconfirmed, ledger.lost) == (whole * (not keeps), whole * keeps, 50 - whole)
 
 
 def test_only_a_written_packet_boundary_is_believed(outbox, ledger):
-    outbox.keeps, boundary = True, START + first_packet(outbox)
+    outbox.awaits_confirms, boundary = True, START + first_packet(outbox)
     outbox.advance(5000)
     assert [offset for offset in range(START + SIZE + 9) if outbox.confirm(offset)] == [START, boundary]
     assert [offset for offset in range(START + SIZE + 9) if outbox.rewind(offset)] == [boundary]
@@ -66,7 +66,7 @@ def test_only_a_written_packet_boundary_is_believed(outbox, ledger):
 
 
 def test_what_an_earlier_connection_wrote_is_never_dropped(outbox, ledger):
-    outbox.keeps = True
+    outbox.awaits_confirms = True
     data = write_all(outbox)
     assert outbox.rewind(START)
     outbox.drop_unwritten_spans()

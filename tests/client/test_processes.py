@@ -37,6 +37,16 @@ def test_the_twin_serves_where_the_kernel_is_missing(tmp_path):
     assert run_program(tmp_path, source, LAYERSCOPE_PURE_PYTHON="").stdout == "False layerscope._spans.twin\n"
 
 
+@pytest.mark.parametrize(("value", "used"), [("", True), ("0", True), ("1", False), ("yes", False)])
+def test_one_variable_chooses_both_kernels(tmp_path, compiled, value, used):
+    source = """
+        from layerscope._spans import kernel as spans
+        from layerscope_server.timeline import kernel as ingest
+        print(spans.COMPILED, ingest.COMPILED)
+    """
+    assert run_program(tmp_path, source, LAYERSCOPE_PURE_PYTHON=value).stdout.split() == [str(used)] * 2
+
+
 def test_a_process_flushes_at_exit(tmp_path, kernel):
     source = """
         import layerscope, threading, time

@@ -1,10 +1,12 @@
 """What programs and stores may rely on. The files that these read are only ever added to."""
 
 import importlib.util
+import pickle
 import shutil
 
 import pytest
 
+import layerscope
 from tests import captures, reports, surface
 from tests.program import ROOT, report
 
@@ -22,6 +24,14 @@ def test_nothing_public_has_gone(samples, missing, part):
     assert promised
     gone = promised - set(surface.PARTS[part](samples))
     assert sorted(gone) == []
+
+
+def test_pickles_of_the_first_release_load():
+    stats, measurement, wall, cpu = pickle.loads((ROOT / "tests/data/values-0.1.0.pickle").read_bytes())
+    assert (type(stats), stats) == (layerscope.Stats, (5, 1, 2, 3, 1))
+    assert (type(measurement), measurement) == (layerscope.Measurement, ("t", 1.5, "us"))
+    assert type(wall) is layerscope.WallClock
+    assert [each.name for each in cpu.measurements()] == ["Process CPU time"]
 
 
 @pytest.mark.parametrize("indexed", [True, False])

@@ -27,7 +27,9 @@ def _instrument_onnxruntime(module: Any) -> None:
     module.InferenceSession = module.capi.onnxruntime_inference_collection.InferenceSession = InferenceSession
 
 
-class _Watcher:
+class _ImportWatcher:
+    """The first finder to be asked. It has a runtime instrumented as soon as its module has run."""
+
     def __init__(self) -> None:
         self._waiting = {"torch": _instrument_torch, "onnxruntime": _instrument_onnxruntime}
         self._finding: set[str] = set()
@@ -56,7 +58,7 @@ class _Watcher:
         return spec
 
 
-class _Lender:
+class _ClientLender:
     """The last finder to be asked. It lends the client and nothing else of the collector's environment."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
@@ -68,7 +70,7 @@ def _start() -> None:
     if sys.version_info[:2] < (3, 11):  # noqa: UP036
         print(f"layerscope: --auto needs Python 3.11 or later, which {sys.executable} is not", file=sys.stderr)
     else:
-        sys.meta_path[:] = [_Watcher(), *sys.meta_path, _Lender()]
+        sys.meta_path[:] = [_ImportWatcher(), *sys.meta_path, _ClientLender()]
     sys.path[:] = [folder for folder in sys.path if folder != _HERE]
     # This module hides the environment's own.
     hidden = importlib.machinery.PathFinder.find_spec(__name__)

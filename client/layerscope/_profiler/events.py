@@ -32,9 +32,11 @@ def event(name: str, *, backend: str | None = None, instruments: Iterable[Instru
 
 
 class Event:
+    """What `event` gives. It may be entered again, even inside itself."""
+
     def __init__(self, name: str, backend: str | None, instruments: tuple[Instrument, ...] | None) -> None:
         self._options = name, backend, instruments
-        self._entered: list[_Running | None] = []
+        self._entered: list[_RunningEvent | None] = []
 
     def __call__(self, function: _Function, /) -> _Function:
         timed: _Function = decorate(lambda: Event(*self._options), function)
@@ -42,14 +44,17 @@ class Event:
 
     def __enter__(self) -> None:
         profiler = Profiler.current()
-        self._entered.append(_Running(profiler, *self._options) if profiler and profiler.enabled else None)
+        running = _RunningEvent(profiler, *self._options) if profiler and profiler.enabled else None
+        self._entered.append(running)
 
     def __exit__(self, kind: type[BaseException] | None, error: object, traceback: object) -> None:
         if self._entered and (running := self._entered.pop()):
             running.stop(kind)
 
 
-class _Running:
+class _RunningEvent:
+    """One entry of an event, from the start of its instruments to their stop."""
+
     def __init__(
         self, profiler: Profiler, name: str, backend: str | None, instruments: tuple[Instrument, ...] | None
     ) -> None:
@@ -85,11 +90,11 @@ class _Running:
                 self._record.measurements += [_checked(*each) for each in instrument.measurements()]
         self._record.stop_ns = stop_ns
 
-    def _guard(self, instrument: Instrument) -> _Guard:
-        return _Guard(self._warnings, instrument)
+    def _guard(self, instrument: Instrument) -> _InstrumentGuard:
+        return _InstrumentGuard(self._warnings, instrument)
 
 
-class _Guard:
+class _InstrumentGuard:
     """Keeps an instrument's faults from the application."""
 
     def __init__(self, warnings: Warnings, instrument: Instrument) -> None:

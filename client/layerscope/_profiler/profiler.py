@@ -22,12 +22,14 @@ if TYPE_CHECKING:
 
 
 class _Registrations(threading.local):
+    """Each thread's registrations. The last that is alive gives its profiler."""
+
     def __init__(self) -> None:
         self.stack: list[_Registration] = []
 
 
 class _Registration:
-    """Weak, so that a profiler that is gone leaves its threads. Any thread may cancel it."""
+    """A profiler's place on a thread. It is weak, so that a profiler that is gone leaves. Any thread may cancel it."""
 
     def __init__(self, profiler: Profiler) -> None:
         self.profiler: Callable[[], Profiler | None] = weakref.ref(profiler)
@@ -117,10 +119,19 @@ def _registered(registration: _Registration) -> Iterator[None]:
 def register_beneath(profiler: Profiler) -> None:
     """Register for this thread until `unregister`, under any `registered()` block."""
     stack = _thread.stack
-    lasting = [each for each in stack if (known := each.profiler()) and each in known._beneath]
-    blocks = [each for each in stack if each.profiler() and each not in lasting]
-    profiler._beneath.add(registration := _Registration(profiler))
-    stack[:] = [*(each for each in lasting if each.profiler() is not profiler), registration, *blocks]
+    lasting: list[_Registration] = []
+    of_blocks: list[_Registration] = []
+    for each in stack[:]:
+        owner = each.profiler()
+        if owner is None:
+            continue
+        if each not in owner._beneath:
+            of_blocks.append(each)
+        elif owner is not profiler:
+            lasting.append(each)
+    registration = _Registration(profiler)
+    profiler._beneath.add(registration)
+    stack[:] = [*lasting, registration, *of_blocks]
 
 
 def unregister(profiler: Profiler) -> None:

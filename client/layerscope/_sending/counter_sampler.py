@@ -29,6 +29,8 @@ _MAX_LAST_SAMPLES = 1024
 
 
 class CounterSampler:
+    """Reads the counters that the collector has selected, at its period or around its jobs."""
+
     def __init__(self, counters: CounterTable, queue: Queue) -> None:
         self._counters = counters
         self._queue = queue
@@ -79,7 +81,8 @@ class CounterSampler:
         """Gives the echo."""
         period = max(selection.period_us, MIN_PERIOD_US) if selection.period_us else 0
         uids = self._known(selection.uids)
-        self._selected, self._period = (uids if period else ()), period / 1e6
+        self._selected = uids if period else ()
+        self._period = period / 1e6
         self.due = time.monotonic() if self._selected else math.inf
         return PeriodicSelection(period, uids)
 
@@ -100,7 +103,8 @@ class CounterSampler:
         """The per-job captures that wait, and the periodic one if it is due."""
         packets = [self._jobs.popleft() for _ in range(len(self._jobs))]
         if (now := time.monotonic()) >= self.due:
-            self.due += self._period * (1 + (now - self.due) // self._period)
+            missed = (now - self.due) // self._period
+            self.due += self._period * (1 + missed)
             packets += self._capture(self._selected)
         return packets
 
@@ -110,7 +114,8 @@ class CounterSampler:
         packets = self.captures()
         uids = tuple(range(self._listed)) if of_all else self._selected
         for _ in range(_MAX_LAST_SAMPLES):
-            packets += (captures := self._capture(uids))
+            captures = self._capture(uids)
+            packets += captures
             full = [uid for capture in captures for uid, value in capture.values if value == MAX_VALUE]
             uids = tuple(uid for uid in full if self._counters.all[uid]._definition.kind == "delta")
             if not uids:
@@ -137,4 +142,6 @@ class CounterSampler:
 
 
 def _number(names: list[str]) -> dict[str, int]:
-    return {name: uid for uid, name in enumerate(dict.fromkeys(filter(None, names)), 1)}
+    """A uid from 1 for each name but the empty one, in order of first use."""
+    distinct = dict.fromkeys(filter(None, names))
+    return {name: uid for uid, name in enumerate(distinct, 1)}

@@ -37,7 +37,8 @@ class _Chunk(NamedTuple):
         """The chunk's nearest packet boundary on one side of `offset`. The search starts from a `known` one."""
         if not self.start < offset < self.end:
             return min(max(offset, self.start), self.end)
-        packets, goal, unpack, header = self.packets, offset - self.start, HEADER.unpack_from, HEADER.size
+        packets, unpack, header = self.packets, HEADER.unpack_from, HEADER.size  # Locals are quicker in the loop.
+        goal = offset - self.start
         before = at = max(known - self.start, 0)
         while at < goal:
             before, at = at, at + header + unpack(packets, at)[1]
@@ -52,12 +53,15 @@ class _Chunk(NamedTuple):
 
 
 class Outbox:
-    """Its offsets keep this order: `confirmed`, the next to write, the highest ever written, `end`."""
+    """Holds packets by their offset in the stream.
+
+    Its offsets keep this order: `confirmed`, the next to write, the highest ever written, `end`.
+    """
 
     def __init__(self, ledger: SpanLedger, start: int, window: int) -> None:
-        self.keeps = False
-        """Whether bytes wait for a confirm. If not, writing them settles them."""
-        self.confirmed = self._next = self._reached = self.end = start
+        self.awaits_confirms = False
+        """If not, bytes count as confirmed once they are written."""
+        self.confirmed = self._next = self._highest_written = self.end = start
         self.held = 0
         """Bytes of memory in the chunks."""
         self._ledger = ledger
@@ -97,7 +101,7 @@ class Outbox:
             self._append(bytes(memoryview(buffer)[:size]), size, spans)
             self._recycle(buffer)
         while len(self._spares) > 1 and self.held + self._spare_bytes > self._window:
-            self.lend_buffer()
+            self.lend_buffer()  # to nobody, which frees it
 
     def peek(self) -> memoryview:
         packets, start, end, _ = self._unwritten[0]
@@ -105,10 +109,10 @@ class Outbox:
 
     def advance(self, count: int) -> None:
         self._next += count
-        self._reached = max(self._reached, self._next)
+        self._highest_written = max(self._highest_written, self._next)
         if self._unwritten and self._next == self._unwritten[0].end:
             self._written.append(self._unwritten.popleft())
-            if not self.keeps:
+            if not self.awaits_confirms:
                 self._settle(self._next)
 
     def confirm(self, offset: int) -> bool:
@@ -119,18 +123,21 @@ class Outbox:
 
     def rewind(self, offset: int) -> bool:
         """Like `confirm`, on a new connection. What lies above `offset` is to be written again."""
-        if possible := self._is_boundary(offset, self._reached):
+        if possible := self._is_boundary(offset, self._highest_written):
             self._written += self._unwritten
             self._settle(offset)
-            self._written, self._unwritten, self._next = deque(), self._written, offset
+            self._unwritten = self._written
+            self._written = deque()
+            self._next = offset
         return possible
 
     def drop_unwritten_spans(self) -> None:
         """Count them as lost. Other packets stay, and so does any that was begun: a collector may have it."""
         chunks, self._unwritten = self._unwritten, deque()
-        self.end = chunks[0].start if chunks else self.end
+        if chunks:
+            self.end = chunks[0].start
         for chunk in chunks:
-            cut = chunk.boundary(self._reached, after=True) if chunk.spans else chunk.end
+            cut = chunk.boundary(self._highest_written, after=True) if chunk.spans else chunk.end
             spans = chunk.spans_below(cut)
             self._ledger.lost += chunk.spans - spans
             self.held -= len(chunk.packets) + _CHUNK_OVERHEAD
@@ -142,8 +149,8 @@ class Outbox:
         chunks = [*self._written, *self._unwritten]
         self._written, self._unwritten, self._spares = deque(), deque(), []
         for chunk in chunks:
-            written = chunk.spans_below(self._reached)
-            sent = chunk.spans_below(self.confirmed) if self.keeps else written
+            written = chunk.spans_below(self._highest_written)
+            sent = chunk.spans_below(self.confirmed) if self.awaits_confirms else written
             self._ledger.sent += sent
             self._ledger.unconfirmed += written - sent
             self._ledger.lost += chunk.spans - written

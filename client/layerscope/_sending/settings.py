@@ -39,9 +39,9 @@ class LinkSettings:
         """Add the environment's part, and say whether the address can be used."""
         self._add_token(os.environ.get("LAYERSCOPE_TOKEN", "").strip())
         try:
-            self.tags = tuple(
-                check_tags([*parse_tags(os.environ.get("LAYERSCOPE_TAGS", "")).items(), *self.tags]).items()
-            )
+            from_environment = parse_tags(os.environ.get("LAYERSCOPE_TAGS", ""))
+            merged = check_tags([*from_environment.items(), *self.tags])
+            self.tags = tuple(merged.items())
         except ValueError as error:
             Warnings().once("LAYERSCOPE_TAGS is ignored: %s", error)
         return self._add_trust(address) if isinstance(address, TcpAddress) else True
@@ -55,7 +55,9 @@ class LinkSettings:
             self.token = token
 
     def _add_trust(self, address: TcpAddress) -> bool:
-        ca_file = self._ca_file if self._ca_file is not None else os.environ.get("LAYERSCOPE_TLS_CA") or None
+        ca_file = self._ca_file
+        if ca_file is None:
+            ca_file = os.environ.get("LAYERSCOPE_TLS_CA") or None
         if not address.tls:
             if ca_file is not None:
                 Warnings().once("%s is not encrypted, though a CA file is given: write tls://%s", address, address)
@@ -67,8 +69,7 @@ class LinkSettings:
         except (ImportError, OSError, ValueError) as error:
             if self._ca_file is not None:
                 raise ValueError(f"ca_file must be a file of PEM certificates, not {ca_file!r}: {error}") from error
-            Warnings().once(
-                "switched off, because %s cannot be used: %s", "LAYERSCOPE_TLS_CA" if ca_file else "TLS", error
-            )
+            culprit = "LAYERSCOPE_TLS_CA" if ca_file else "TLS"
+            Warnings().once("switched off, because %s cannot be used: %s", culprit, error)
             return False
         return True

@@ -1,4 +1,4 @@
-"""One recording, which may outlive its connections: commands in, packets out, and no I/O."""
+"""A stream: the collector's commands in, packets out, and no I/O."""
 
 from __future__ import annotations
 
@@ -43,6 +43,8 @@ class StreamSource(NamedTuple):
 
 
 class Stream:
+    """The packets of one recording, which may outlive its connections."""
+
     def __init__(self, source: StreamSource, ledger: SpanLedger, metadata: StreamMetadata, *, to_file: bool) -> None:
         self.metadata = metadata
         self.id = os.urandom(link.STREAM_ID_SIZE)
@@ -56,13 +58,14 @@ class Stream:
         self._ledger = ledger
         self._to_file = to_file
         self._floor = ledger.passed
+        """Spans whose root is below this GUID began on an earlier stream."""
         self._backlog = 0
         self._loss_before = ledger.reported
         self._describer = Describer(source.declarations)
 
     @property
     def resumable(self) -> bool:
-        return self.outbox.keeps
+        return self.outbox.awaits_confirms
 
     @property
     def has_room(self) -> bool:
@@ -88,7 +91,7 @@ class Stream:
     def begin(self, *, linked: bool) -> None:
         """Act on an ack. Only the first starts anything."""
         if not self.begun:
-            self.begun, self.outbox.keeps = True, linked
+            self.begun, self.outbox.awaits_confirms = True, linked
             self._list_counters()
             self._begin_timeline()
 
@@ -115,8 +118,10 @@ class Stream:
             dropped = queue.recorded - ledger.sent - ledger.unconfirmed - self.outbox.spans
         else:
             dropped = queue.dropped + ledger.lost
-        ledger.reported = dropped, queue.sampled_out
-        return link.LinkLoss(*(now - then for now, then in zip(ledger.reported, self._loss_before, strict=True)))
+        sampled_out = queue.sampled_out
+        ledger.reported = dropped, sampled_out
+        dropped_before, sampled_out_before = self._loss_before
+        return link.LinkLoss(dropped - dropped_before, sampled_out - sampled_out_before)
 
     def abandon(self) -> None:
         """Undo the collector's commands, and count what it has not confirmed."""
@@ -191,4 +196,6 @@ def _process_name() -> str:
     if spec and spec.name != "__main__":
         return str(spec.name).removesuffix(".__main__")
     script = str(sys.argv[0]) if getattr(sys, "argv", None) else ""
-    return os.path.basename(sys.executable or "python" if script in ("", "-", "-c") else script)
+    if script in ("", "-", "-c"):
+        return os.path.basename(sys.executable or "python")
+    return os.path.basename(script)

@@ -94,14 +94,17 @@ class TlsTransport(SocketTransport):
         return count
 
     def read(self) -> bytes | None:
-        there, data = self._take_in(), b""
+        still_open = self._take_in()
+        data = b""
         # All is decrypted now, because `poll` cannot see what waits in memory.
         with _guard.lock, contextlib.suppress(ssl.SSLWantReadError):
             with contextlib.suppress(ssl.SSLZeroReturnError):
                 while piece := self._session.read(4096):
                     data += piece
-            there = False
-        return data or (None if there else b"")
+            still_open = False
+        if data:
+            return data
+        return None if still_open else b""
 
     def end_writing(self) -> None:
         with _guard.lock, contextlib.suppress(ssl.SSLError):

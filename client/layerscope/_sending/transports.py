@@ -28,7 +28,7 @@ class SocketTransport:
     is_file = False
 
     def __init__(self) -> None:
-        self._socket = socket.socket.__new__(socket.socket)
+        self._socket = socket.socket.__new__(socket.socket)  # as if closed: it has no descriptor
 
     @property
     def has_output(self) -> bool:
@@ -104,15 +104,19 @@ class FileTransport:
     def __init__(self, path: str, *, forked: bool) -> None:
         """Open `path`. A forked child, and a client that finds the file in use, add their pid to its name."""
         pid = str(os.getpid())
-        own, named = "{pid}" in path, path.replace("{pid}", pid)
-        stem, suffix = os.path.splitext(named)
+        wanted = path.replace("{pid}", pid)
+        is_the_parents = forked and "{pid}" not in path
         self._descriptor = -1
-        if (forked and not own) or not self._claim(named):
-            number = 1
-            while not self._claim(f"{stem}.{pid}{f'-{number}' if number > 1 else ''}{suffix}"):
-                number += 1
+        if not is_the_parents and self._claim(wanted):
+            return
+        stem, suffix = os.path.splitext(wanted)
+        candidate, number = f"{stem}.{pid}{suffix}", 1
+        while not self._claim(candidate):
+            number += 1
+            candidate = f"{stem}.{pid}-{number}{suffix}"
 
     def _claim(self, path: str) -> bool:
+        """Open the file and empty it, unless another client has it."""
         self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK, 0o666)
         if not stat.S_ISREG(os.fstat(self._descriptor).st_mode):
             return True

@@ -14,6 +14,8 @@ from layerscope_protocol.labels import escape_name, escape_text
 MAX_VALUE = 0xFFFFFFFF
 MAX_DIRECTORY_BYTES = 1 << 16
 """The collector selects counters only from a directory of this size or less."""
+_RECORD_BYTES = 24
+"""At least the directory's header, or the record of a category, device or set without its name."""
 
 CaptureKind = Literal["periodic", "job"]
 """The two kinds of capture. Each has its own account of a delta, so neither takes from the other."""
@@ -102,6 +104,8 @@ class Counter:
 
 
 class CounterTable:
+    """A client's counters, in the order of their declaration."""
+
     def __init__(self, queue: Queue, warnings: Warnings) -> None:
         self.all: list[Counter] = []
         """A counter's place is its uid."""
@@ -109,7 +113,7 @@ class CounterTable:
         self._queue = queue
         self._by_key: dict[tuple[str, ...], Counter] = {}
         self._groups: set[tuple[int, str]] = set()
-        self._size = 24
+        self._size = _RECORD_BYTES
         self._lock = threading.RLock()
 
     def note_use(self) -> None:
@@ -121,14 +125,16 @@ class CounterTable:
 
     def declare(self, definition: CounterDefinition, read: Callable[[], float] | None) -> Counter:
         _check(definition, read)
-        key = definition[:4]
+        group_names = definition.category, definition.device, definition.counter_set
+        key = definition.name, *group_names
         with self._lock:
             if known := self._by_key.get(key):
                 if (known._definition, known._read) != (definition, read):
                     raise ValueError(f"the counter {definition.name!r} is already declared, with other options")
                 return known
-            groups = {group for group in enumerate(key[1:]) if group[1]} - self._groups
-            size = self._size + definition.size + sum(24 + _longest_escape(name) for _, name in groups)
+            groups = {(role, name) for role, name in enumerate(group_names) if name} - self._groups
+            size_of_groups = sum(_RECORD_BYTES + _longest_escape(name) for _, name in groups)
+            size = self._size + definition.size + size_of_groups
             if size > MAX_DIRECTORY_BYTES:
                 raise ValueError(
                     f"no room for the counter {definition.name[:60]!r}: after {len(self.all)} counters, "

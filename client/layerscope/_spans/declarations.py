@@ -21,6 +21,8 @@ MAX_NAMES = 16_384
 MAX_NAME_CHARACTERS = 1 << 21
 """Names are kept for as long as the client, so ones with a request's id in them need a bound."""
 TOO_MANY_NAMES = "<Too many names>"
+NO_SLOT = -1
+"""The slot of a site that is not an input or output layer."""
 
 _DEFINITION_BYTES = 1024
 """About what a network or a layer holds in memory, besides its text."""
@@ -35,6 +37,8 @@ def text_of(value: object) -> str:
 
 
 class NetworkDefinition:
+    """A network as the sender sees it. Its lists only grow."""
+
     def __init__(self, guid: int, name: str, first_span: int) -> None:
         self.guid = guid
         self.name = name
@@ -52,10 +56,13 @@ class NetworkDefinition:
 
 
 def _moment() -> tuple[int, int]:
+    """The time, and the calling thread."""
     return time.monotonic_ns(), threading.get_native_id() & 0xFFFFFFFF
 
 
 class Declarations:
+    """All that one client has declared, kept so that it can be described again to a new stream."""
+
     def __init__(self, queue: Queue, warnings: Warnings) -> None:
         self.guids = dynamic_guids(1)
         self.revision = 0
@@ -92,7 +99,8 @@ class Declarations:
     def backend_label(self, backend: str) -> int:
         if not backend:
             return 0
-        guid = static_guid(text := escape_text(backend))
+        text = escape_text(backend)
+        guid = static_guid(text)
         self.backends[guid] = packing.label(guid, text)
         return guid
 
@@ -122,7 +130,7 @@ class Declarations:
             workload = next(self.guids)
             self.names.append((workload, text))
             self._revise()
-            site = self._queue.names.setdefault(text, self._queue.site(EXECUTION, 0, workload, workload, -1))
+            site = self._queue.names.setdefault(text, self._queue.site(EXECUTION, 0, workload, workload, NO_SLOT))
         return site
 
     def find_failure(self, kind: object) -> int:
@@ -134,6 +142,7 @@ class Declarations:
         return self._failure_labels[text]
 
     def _admit(self, text: str, known: dict[str, Site] | dict[str, int]) -> str:
+        """`text`, or the stand-in for it if there is no room for another name."""
         if text in known:
             return text
         if len(known) < MAX_NAMES and self._characters + len(text) <= MAX_NAME_CHARACTERS:
@@ -145,6 +154,7 @@ class Declarations:
         return TOO_MANY_NAMES
 
     def _hold(self, records: int) -> None:
+        """Take room from the queue, or with a negative count give it back."""
         self._held += records
         self._queue.capacity = self._capacity - self._held if self._held < self._capacity else 0
 

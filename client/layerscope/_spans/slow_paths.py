@@ -36,7 +36,9 @@ def read_options(
     try:
         start = MEASURED if start_ns is None else int(start_ns)
         end = MEASURED if end_ns is None else int(end_ns)
-        if (start_ns is None and end_ns is None) or 0 <= start <= (start if end_ns is None else end) < 1 << 63:
+        both_measured = start_ns is None and end_ns is None
+        latest = start if end_ns is None else end
+        if both_measured or 0 <= start <= latest < 1 << 63:
             return parent, start, end, bool(device_time), True
     except Exception:
         pass
@@ -70,4 +72,5 @@ def decorate(open_span: Callable[[], AbstractContextManager[object]] | None, fun
         with open_span():
             return function(*arguments, **keywords)
 
-    return functools.wraps(function)(timed_coroutine if any(map(inspect.iscoroutinefunction, bodies)) else timed)
+    is_async = any(map(inspect.iscoroutinefunction, bodies))
+    return functools.wraps(function)(timed_coroutine if is_async else timed)

@@ -44,6 +44,8 @@ _latest: ContextVar[Span | None] = ContextVar("layerscope span", default=None)
 
 
 class _Thread(threading.local):
+    """The calling thread's id, which is asked of the system once."""
+
     def __init__(self) -> None:
         self.id = threading.get_native_id() & 0xFFFFFFFF
 
@@ -317,9 +319,7 @@ class Span:
         if fate != _KEPT:
             return self
 
-        if (on_job := queue.on_job) and (
-            site.kind != LOAD and queue.job == site.entity if queue.job else site.kind == INFERENCE
-        ):
+        if (on_job := queue.on_job) and _is_job(site, queue.job):
             details.job = True
             on_job(site.entity, False)
         if place.task:
@@ -341,6 +341,7 @@ class Span:
             place.inference.guid = place.inference.head = guid
             place.inference.root, place.inference.workloads = place.root, len(fresh)
         elif site.slot >= 0:
+            # An input's or output's workload is numbered after the span that declared it.
             subject = inference.guid + (1 + site.slot) * GUID_STRIDE if inference and not fresh else guid + GUID_STRIDE
         start = monotonic_ns() if start < 0 else start
         queue._records += _pack(guid, place.root, head, subject, start, place.thread, site.kind, place.lane, device)
@@ -373,10 +374,19 @@ def _nest(site: Site, outer: Span | None, given: object) -> tuple[int, int, _Inf
     return (head, 0, None) if site.kind and not inference.open else (head, inference.root, inference)
 
 
+def _is_job(site: Site, job: int) -> bool:
+    """Whether counters are captured around the site's spans. A `job` of 0 stands for every inference."""
+    if not job:
+        return site.kind == INFERENCE
+    return site.kind != LOAD and site.entity == job
+
+
 def _workloads_needed(site: Site, inference: _Inference | None) -> tuple[Site, ...]:
+    """The input and output layers whose workloads a new span must declare."""
     if site.slot < 0:
         return site.boundary
-    return () if inference and inference.network == site.network and site.slot < inference.workloads else (site,)
+    declared = inference and inference.network == site.network and site.slot < inference.workloads
+    return () if declared else (site,)
 
 
 def _decide(site: Site, inference: _Inference | None, records: int, valid: bool) -> int:

@@ -121,7 +121,9 @@ class InferenceSession(_Session):  # type: ignore[misc]
     def run_async(
         self, output_names: Any, input_feed: Any, callback: Any, user_data: Any, run_options: Any = None
     ) -> Any:
-        window = None if self._layerscope_window is None or self._layerscope_window.ended else self._layerscope_window
+        window = self._layerscope_window
+        if window and window.ended:
+            window = None
         if window:
             window.enter()
         start = time.monotonic_ns()

@@ -28,13 +28,18 @@ _GROWN = "Node times ended early, as the process had grown while ONNX Runtime's 
 
 
 class Run(NamedTuple):
+    """A finished run that waits for its nodes."""
+
     time: Interval
     """Its thread is 0 if ONNX Runtime chose it."""
     span: Span
 
 
 class ProfileWindow:
-    """ONNX Runtime can throw in a run that is under way when its profiler ends, so that waits for a gap."""
+    """Counts a session's first runs, then ends the profiler and records their nodes.
+
+    ONNX Runtime can throw in a run that is under way when its profiler ends, so that waits for a gap.
+    """
 
     def __init__(self, network: Network, size: int, most_growth: int, file: BinaryIO, origin_unix_ns: int) -> None:
         self.ended = False
@@ -69,8 +74,10 @@ class ProfileWindow:
     def leave(self, run: Run | None, end_profiling: Callable[[], None]) -> None:
         with self._gate:
             self._running -= 1
-            before, self._peak = self._peak, _peak_memory()
-            self._growth += self._peak - before if self._runs else 0  # The first run sizes the session's own buffers.
+            peak = _peak_memory()
+            if self._runs:  # The first run sizes the session's own buffers.
+                self._growth += peak - self._peak
+            self._peak = peak
             if self._growth > self._most_growth and not self._closing:
                 self._closing = True
                 self._network._note(_GROWN)
@@ -108,13 +115,15 @@ class ProfileWindow:
         return profile
 
     def _send(self, profile: Profile) -> None:
+        """Match each of the profile's runs to one of ours, by time, and record its nodes there."""
         runs, self._runs = sorted(self._runs, key=lambda run: run.time), []
         for theirs, executions in profile.placed():
             middle = self._origin + (theirs.start_ns + theirs.end_ns) // 2
-            earlier = range(bisect.bisect_right(runs, middle, key=lambda run: run.time.start_ns))
-            around = [number for number in earlier if middle <= runs[number].time.end_ns]
-            if around:
-                run = runs.pop(min(around, key=lambda number: runs[number].time.thread != theirs.thread))
+            started = bisect.bisect_right(runs, middle, key=lambda run: run.time.start_ns)
+            around = [number for number in range(started) if middle <= runs[number].time.end_ns]
+            on_its_thread = [number for number in around if runs[number].time.thread == theirs.thread]
+            if candidates := on_its_thread or around:
+                run = runs.pop(candidates[0])
                 self._record(profile, executions, run.span, None)
 
     def _record(self, profile: Profile, executions: list[Execution], parent: Span, container: Layer | None) -> None:

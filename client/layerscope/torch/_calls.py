@@ -164,19 +164,24 @@ with contextlib.suppress(AttributeError):  # older releases have no such switch
 
 
 def _find_owner(module: Any, running: Instrumentation | None) -> tuple[Instrumentation | None, int]:
-    """With the id by which that knows the module, which may have been compiled since."""
+    """The instrumentation that has the module, and the id by which it knows it: it may have been compiled since."""
     for key in id(module), id(uncompiled(module)):
         if running and key in running._members:
             return running, key
         if key in _models:
             return _models[key], key
-        for owner in () if running else [*_models.values()]:
+        if running:
+            continue
+        for owner in [*_models.values()]:
             if key in owner._members:
                 return owner, key
-    return None if running or _automatic_left is None else _adopt(module), id(module)
+    if running or _automatic_left is None:
+        return None, id(module)
+    return _adopt(module), id(module)
 
 
 def _adopt(module: Any) -> Instrumentation | None:
+    """Under `record --auto`, instrument the model that an unknown module is, or is part of."""
     global _automatic_left
     if not _automatic_left:
         return None
@@ -192,8 +197,11 @@ def _adopt(module: Any) -> Instrumentation | None:
             instrumentation._attach(model)
             return instrumentation
         _automatic_left -= 1
-        _namesakes[name := type_name(model)] += 1
-        instrumentation = instrument(model, name=name if _namesakes[name] == 1 else f"{name} #{_namesakes[name]}")
+        name = type_name(model)
+        _namesakes[name] += 1
+        if _namesakes[name] > 1:
+            name = f"{name} #{_namesakes[name]}"
+        instrumentation = instrument(model, name=name)
         instrumentation._kind = kind
         if not _automatic_left:
             _warnings.once(_TOO_MANY)
@@ -206,7 +214,7 @@ def _adopt(module: Any) -> Instrumentation | None:
 
 def _caller_holding(module: Any) -> Any:
     """In `model.forward(x)`, the first module to be called is only a part of the model."""
-    frame: Any = sys._getframe(4)
+    frame: Any = sys._getframe(4)  # the caller of `_call`
     while frame and frame.f_code.co_varnames[:1] == ("self",):
         caller = frame.f_locals.get("self")
         if isinstance(caller, _Module) and any(each is module for each in caller.modules()):

@@ -58,14 +58,16 @@ def declare(model: Any, network: Network, depth: int | None, by_path: dict[str, 
             members[id(module)] = member
             parent, level = member, level + 1
         if not hidden and (depth is None or level <= depth):
-            waiting += ((f"{path}.{name}".lstrip("."), child, parent, level) for name, child in module.named_children())
+            for name, child in module.named_children():
+                waiting.append((f"{path}.{name}".lstrip("."), child, parent, level))
     return members
 
 
 def describe_first_call(network: Network, member: ModuleLayer, module: Any, inputs: Any, outputs: Any) -> None:
     given, made = list(_tensors(inputs)), list(_tensors(outputs))
     device = next((tensor.device.type for tensor in made + given), "")
-    network._amend(member.layer, backend=device, shapes=format_shapes([*map(_shape, given)], [*map(_shape, made)]))
+    shapes = format_shapes([*map(_shape, given)], [*map(_shape, made)])
+    network._amend(member.layer, backend=device, shapes=shapes)
     if device not in ("", "cpu"):
         network._note(_HOST_TIME.format(device))
     note_if_hidden(network, module)

@@ -36,7 +36,7 @@ def open_file(path: Path, progress: Progress = no_progress, *, keep_original: bo
         def written(share: float) -> None:
             progress(round(_STEPS * (_READING_SHARE + share * (1 - _READING_SHARE))), _STEPS)
 
-        packets = _Joined(conversion.packets(os.path.basename(source.name), written))
+        packets = _PiecesAsFile(conversion.packets(os.path.basename(source.name), written))
         converted = Input(source.name, io.BufferedReader(packets), fault=source.fault)
         yield CaptureFile(converted, conversion.notes, original)
 
@@ -49,7 +49,7 @@ def _read(source: Input, copy: IO[bytes] | zstd.ZstdFile | None) -> Conversion:
             yield block
 
     # A kernel's name can hold any bytes.
-    with io.TextIOWrapper(io.BufferedReader(_Joined(blocks())), encoding="utf-8-sig", errors="replace") as file:
+    with io.TextIOWrapper(io.BufferedReader(_PiecesAsFile(blocks())), encoding="utf-8-sig", errors="replace") as file:
         format_, text = _find_profile(source.name, iter(lambda: file.read(_CHUNK), ""))
         return format_.read(text)
 
@@ -73,9 +73,7 @@ def _find_profile(name: str, chunks: Iterator[str]) -> tuple[Format, ProfileText
     raise InputError(f"{name} is not {', '.join(others)} or {last}")
 
 
-class _Joined(io.RawIOBase):
-    """Pieces of bytes, as a file."""
-
+class _PiecesAsFile(io.RawIOBase):
     def __init__(self, pieces: Iterator[bytes]) -> None:
         self._pieces = filter(None, pieces)
         self._rest = memoryview(b"")

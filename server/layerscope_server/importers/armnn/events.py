@@ -29,6 +29,8 @@ _LATEST = 1 << 62
 
 @dataclass(slots=True)
 class Event:
+    """One scope that Arm NN timed, in nanoseconds, with those inside it."""
+
     label: str
     start: int
     duration: int
@@ -65,6 +67,8 @@ def _earliest(events: list[Event]) -> int:
 
 
 class NetworkWriter:
+    """Writes one profile's events as a network, and declares each layer when it first runs."""
+
     def __init__(self, writer: StreamWriter, events: list[Event]) -> None:
         self._writer, self._events = writer, events
         self._shift = max(0, -_earliest(events))

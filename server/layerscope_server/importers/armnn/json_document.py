@@ -41,6 +41,8 @@ _decode = json.JSONDecoder(object_pairs_hook=_Members, strict=False).raw_decode
 
 @dataclass(slots=True, eq=False)
 class _Node:
+    """An event of the document's tree, which stands for its occurrences in all inferences."""
+
     label: str
     shapes: str = ""
     measurements: list[tuple[str, list[int]]] = field(default_factory=list)

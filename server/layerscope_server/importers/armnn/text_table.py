@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from typing import NamedTuple
 
 from layerscope_server.importers.armnn.events import Event, nanoseconds
 from layerscope_server.text import plural
@@ -17,13 +18,21 @@ _SCALE = 1000  # Arm NN's headers say ms, but its values are microseconds, as ou
 _NOISE_NS = 1
 
 
+class _OpenEvent(NamedTuple):
+    """An event that later rows may be inside."""
+
+    event: Event
+    stop: int
+    child_labels: Counter[str]
+
+
 def read_table(text: str, notes: list[str]) -> list[Event]:
     """`text` starts with the table's header. Raises `ValueError` for a number that is no time."""
     rows, *ended = _NEXT_TABLE.split(text.partition("\n")[2], maxsplit=1)
     if not ended:
         notes.append("The table of events is cut off. All before that is counted.")
     outermost: list[Event] = []
-    around: list[tuple[Event, int, Counter[str]]] = []
+    around: list[_OpenEvent] = []
     unread = 0
     for line in filter(None, map(str.strip, rows.split("\n"))):
         if not (row := _ROW.fullmatch(line)):
@@ -31,13 +40,16 @@ def read_table(text: str, notes: list[str]) -> list[Event]:
             continue
         duration, start, stop = (nanoseconds(float(value), _SCALE) for value in row.groups()[1:4])
         # Rows are in order of start, with a parent before its children.
-        while around and not around[-1][0].start <= start <= stop <= around[-1][1] + _NOISE_NS:
+        while around and not around[-1].event.start <= start <= stop <= around[-1].stop + _NOISE_NS:
             around.pop()
-        label, siblings = row[1] or "", around[-1][2] if around else Counter[str]()
-        siblings[label] += 1
-        event = Event(label, start, max(duration, 0), (label, siblings[label]), "" if row[5] == "Unknown" else row[5])
-        (around[-1][0].children if around else outermost).append(event)
-        around.append((event, stop, Counter()))
+        label = row[1] or ""
+        backend = "" if row[5] == "Unknown" else row[5]
+        namesakes = around[-1].child_labels if around else Counter[str]()
+        namesakes[label] += 1
+        event = Event(label, start, max(duration, 0), (label, namesakes[label]), backend)
+        siblings = around[-1].event.children if around else outermost
+        siblings.append(event)
+        around.append(_OpenEvent(event, stop, Counter()))
     if unread:
         notes.append(f"Left out: {plural(unread, 'line')} in the table of events that could not be read as a row.")
     return outermost
