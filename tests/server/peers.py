@@ -11,7 +11,9 @@ from layerscope_server.collector.connection import Connection
 class Peer:
     def __init__(self, nursery, collector, settings, local):
         self.stream, theirs = trio.testing.memory_stream_pair()
-        self.connection = Connection(theirs, peer="peer", local=local, admission=settings.admission, keeper=collector)
+        self.connection = Connection(
+            theirs, peer="peer", local=local, admission=settings.admission, destination=collector
+        )
         self.closed = False
         self.writes = []
         """The packets of each of the collector's writes."""

@@ -11,12 +11,12 @@ import trio
 
 from layerscope_protocol import link
 from layerscope_protocol.framing import Framer
+from layerscope_server.collector.refusals import RefusedError
 from layerscope_server.collector.settings import Admission
-from layerscope_server.collector.sinks import RefusedError
 from layerscope_server.relay import spool as spool_module
 from layerscope_server.relay.forwarder import Forwarder, Upstream
 from layerscope_server.relay.service import Relay
-from layerscope_server.relay.spool import Budget, Spool
+from layerscope_server.relay.spool import Spool, SpoolBudget
 from layerscope_server.store.captures import open_capture
 from layerscope_server.store.manifest import Ending, Manifest
 from tests import captures, reports
@@ -29,7 +29,7 @@ DATA = captures.read(NAME)
 
 def spooled(folder, data, limit=10**6):
     opening = data[: Framer().feed(data).packets[0].end]
-    spool = Spool(folder, Manifest(peer="local", process="p", pid=1, software="s"), opening, Budget(limit))
+    spool = Spool(folder, Manifest(peer="local", process="p", pid=1, software="s"), opening, SpoolBudget(limit))
     spool.create()
     add(spool, data)
     return spool
@@ -125,7 +125,7 @@ async def test_runtimes_that_a_full_spool_turned_away_are_told_of_even_after_a_r
                 nursery.cancel_scope.cancel()
     [path] = tmp_path.glob("*/spool.json")
     async with collecting(store) as address:
-        await deliver(Spool.load(path.parent, Budget(10**6)), address)
+        await deliver(Spool.load(path.parent, SpoolBudget(10**6)), address)
     assert (
         reports.of(store.find("latest"))["notes"][0]
         == "The relay's spool was full, so 2 later runtimes went unrecorded."
@@ -147,7 +147,7 @@ async def test_a_spool_that_a_killed_relay_left_is_sent(store, tmp_path):
     with max(spool.path.glob("0*.bin")).open("ab") as file:
         file.write(DATA[833:900])
     assert os.stat(spool.path).st_mode & 0o077 == 0
-    loaded = Spool.load(spool.path, budget := Budget(10**6))
+    loaded = Spool.load(spool.path, budget := SpoolBudget(10**6))
     async with collecting(store) as address:
         await deliver(loaded, address)
     report = reports.of(store.find("latest"))
@@ -169,7 +169,7 @@ async def test_a_collector_that_has_lost_the_recording_gets_the_networks_again(s
         if restarted:
             spool.start_new_stream()
             spool.finish(Ending.CLOSED)
-            spool = Spool.load(spool.path, Budget(10**6))
+            spool = Spool.load(spool.path, SpoolBudget(10**6))
         await deliver(spool, address)
     report = reports.of(store.find("latest"))
     assert set(reports.layers(report, "count").values()) == {120 - before}

@@ -9,38 +9,42 @@ from layerscope_protocol.link import Refusal
 from layerscope_protocol.messages import Layout
 from layerscope_protocol.packets import body_schemas
 from layerscope_server.collector.connection import Connection
+from layerscope_server.collector.destination import Destination, Sender
 from layerscope_server.collector.listeners import describe_peer, is_local
+from layerscope_server.collector.refusals import RefusedError
 from layerscope_server.collector.settings import Admission
-from layerscope_server.collector.sinks import Keeper, RefusedError
 from layerscope_server.logs import log
 
 _ACCEPT_RETRY_SECONDS = 0.1
 _ACCEPT_BATCH = 32
-_COURTESY_SECONDS = 0.2  # a runtime that has already exited is not announced as attached
+_ANNOUNCE_AFTER_SECONDS = 0.2  # a runtime that has already exited is not announced as attached
 
 
 class Acceptor:
-    def __init__(self, listeners: list[socket.socket], admission: Admission, keeper: Keeper) -> None:
+    """Serves a `Connection` for each peer of the listeners, and holds their number to `max_connections`."""
+
+    def __init__(self, listeners: list[socket.socket], admission: Admission, destination: Destination) -> None:
         self.connections: set[Connection] = set()
         self.stopping = trio.Event()
-        self._listeners, self._admission, self._keeper = listeners, admission, keeper
-        self._unadmitted: dict[Connection, None] = {}
-        self._admitted: set[Connection] = set()
+        self._listeners, self._admission, self._destination = listeners, admission, destination
+        self._in_handshake: dict[Sender, None] = {}  # TCP peers, oldest first
+        self._admitted: set[Sender] = set()
         self._bytes_of_closed = 0
 
     @property
     def bytes_received(self) -> int:
-        return self._bytes_of_closed + sum(connection.wire.received for connection in self.connections)
+        return self._bytes_of_closed + sum(connection.socket.received for connection in self.connections)
 
-    def admit(self, connection: Connection) -> None:
+    def admit(self, sender: Sender) -> None:
         """Count it against the limit until `release`, or its end."""
-        self._unadmitted.pop(connection, None)
-        if connection not in self._admitted and len(self._admitted) >= (limit := self._admission.max_connections):
+        self._in_handshake.pop(sender, None)
+        limit = self._admission.max_connections
+        if sender not in self._admitted and len(self._admitted) >= limit:
             raise RefusedError(Refusal.LATER, f"{limit} runtimes are being recorded, which is --max-connections")
-        self._admitted.add(connection)
+        self._admitted.add(sender)
 
-    def release(self, connection: Connection) -> None:
-        self._admitted.discard(connection)
+    def release(self, sender: Sender) -> None:
+        self._admitted.discard(sender)
 
     async def run(self) -> None:
         """Returns once it has been stopped, and no runtime could be harmed."""
@@ -79,7 +83,7 @@ class Acceptor:
             except OSError as error:
                 if not failing:
                     log.error("cannot accept connections for now, so they wait: %s", error.strerror)
-                    self._keeper.count("accept_error")
+                    self._destination.count("accept_error")
                 failing = True
                 await trio.sleep(_ACCEPT_RETRY_SECONDS)
 
@@ -89,14 +93,17 @@ class Acceptor:
         stream: trio.abc.Stream = trio.SocketStream(trio.socket.from_stdlib_socket(sock))
         if tls and not local:
             stream = trio.SSLStream(stream, tls, server_side=True, https_compatible=True)
-        connection = Connection(stream, peer=peer, local=local, admission=self._admission, keeper=self._keeper)
+        connection = Connection(
+            stream, peer=peer, local=local, admission=self._admission, destination=self._destination
+        )
         if not local:
-            self._unadmitted[connection] = None
-        if len(self._unadmitted) > self._admission.max_connections:
+            self._in_handshake[connection] = None
+        if len(self._in_handshake) > self._admission.max_connections:
             # The oldest goes, so that peers who say nothing cannot keep the others out.
-            del self._unadmitted[oldest := next(iter(self._unadmitted))]
+            oldest = next(iter(self._in_handshake))
+            del self._in_handshake[oldest]
             oldest.interrupt("too many connections are in their handshake")
-        self._keeper.count("connection")
+        self._destination.count("connection")
         self.connections.add(connection)
         connections.start_soon(self._serve, connection)
 
@@ -105,12 +112,12 @@ class Acceptor:
             await connection.serve()
         finally:
             self.connections.remove(connection)
-            self._unadmitted.pop(connection, None)
+            self._in_handshake.pop(connection, None)
             self.release(connection)
-            self._bytes_of_closed += connection.wire.received
+            self._bytes_of_closed += connection.socket.received
 
     async def _announce_waiting(self) -> None:
-        await trio.sleep(_COURTESY_SECONDS)
+        await trio.sleep(_ANNOUNCE_AFTER_SECONDS)
         if names := sorted(connection.name for connection in self.connections if connection.fragile):
             log.warning(
                 "Arm NN is still attached (%s), and closing on it can kill its application. "

@@ -16,7 +16,7 @@ from layerscope_server.priority import NICENESS
 _RESTART_SECONDS = 1.0
 
 
-class Child:
+class ChildProcess:
     """A module run as a program. Lines go to its input, and lines of JSON come from its output."""
 
     def __init__(
@@ -29,7 +29,8 @@ class Child:
         descriptors: Sequence[int] = (),
     ) -> None:
         self.running = False
-        self._title, self._settings, self._on_line, self._descriptors = title, settings, on_line, descriptors
+        self._title, self._settings = title, settings
+        self._on_line, self._descriptors = on_line, descriptors
         self._command = [sys.executable, "-P", "-m", module]  # -P keeps the working directory out of its imports
         self._waiting: dict[str, str] = {}
         self._changed = trio.Event()

@@ -14,10 +14,13 @@ from layerscope_protocol.labels import ARMNN_INFO, CLIENT_INFO
 from layerscope_protocol.packets import Command, PeriodicSelection, RequestDirectory
 from layerscope_server import text
 from layerscope_server.collector.counters import SAMPLING_STOPPED, CounterChoice
-from layerscope_server.collector.link import Link, check_token, describe_sender, sync_limiter
+from layerscope_server.collector.destination import Destination
+from layerscope_server.collector.hello import Answer, bytes_owed, check_token, describe_sender
+from layerscope_server.collector.link_session import LinkSession
+from layerscope_server.collector.peer_socket import PeerSocket
+from layerscope_server.collector.refusals import RefusedError, as_refusal, first_error, metric_for
 from layerscope_server.collector.settings import Admission
-from layerscope_server.collector.sinks import Keeper, RefusedError, Sink
-from layerscope_server.collector.wire import Wire
+from layerscope_server.collector.sinks import Sink, sync_limiter
 from layerscope_server.logs import log
 from layerscope_server.store.appender import Appender
 from layerscope_server.store.manifest import Ending, Manifest
@@ -29,19 +32,21 @@ _IDLE_SECONDS = 10.0
 
 
 class Connection:
+    """`serve` takes it from the handshake to the close. Its destination sees it as a `Sender`."""
+
     def __init__(
-        self, stream: trio.abc.Stream, *, peer: str, local: bool, admission: Admission, keeper: Keeper
+        self, stream: trio.abc.Stream, *, peer: str, local: bool, admission: Admission, destination: Destination
     ) -> None:
         self.name = peer
         self.sink: Sink | None = None
-        self.wire = Wire(stream)
+        self.socket = PeerSocket(stream)
         self.released = trio.Event()
-        """Set once it has no sink, and never will."""
-        self._peer, self._local, self._admission, self._keeper = peer, local, admission, keeper
-        self._end = CollectorEnd(accept_link=keeper.accepts_links)
-        self._link: Link | None = None
+        self._peer, self._local = peer, local
+        self._admission, self._destination = admission, destination
+        self._end = CollectorEnd(accept_link=destination.accepts_links)
+        self._link: LinkSession | None = None
         self._counters = CounterChoice(admission.counter_period_us)
-        self._directory: RawPacket | None = None
+        self._unanswered_directory: RawPacket | None = None
         self._chores = trio.Event()
         self._reading = trio.CancelScope()
         self._stopping = False
@@ -60,17 +65,19 @@ class Connection:
             return self._is_armnn and self._admission.token is None
         if end.metadata:
             return not end.linked and end.metadata.info != CLIENT_INFO
-        return not (end.error and end.framer.order is None)
+        speaks_another_protocol = end.error is not None and end.framer.order is None
+        return not speaks_another_protocol
 
     def send(self, command: Command) -> None:
         if isinstance(command, PeriodicSelection):
             self._counters.leave_to_user()
-        self._command(command)
+        self._queue_command(command)
 
-    def _command(self, command: Command) -> None:
-        self.wire.queue(self._end.send(command))
+    def _queue_command(self, command: Command) -> None:
+        self.socket.queue(self._end.send(command))
         if isinstance(command, PeriodicSelection) and self.sink:
-            self.sink.manifest.counters_chosen = self.sink.manifest_changed = True
+            self.sink.manifest.counters_chosen = True
+            self.sink.manifest_changed = True
 
     def stop(self) -> None:
         """The collector is stopping. Ask the peer to leave, unless it is fragile."""
@@ -78,12 +85,10 @@ class Connection:
         self._set_deadline()
 
     def interrupt(self, cause: str) -> None:
-        """Close a connection that is not fragile. A linked peer may resume."""
         self._interruption = cause
         self._reading.cancel()
 
     def refuse(self, reason: str) -> None:
-        """End the recording as a fault."""
         self._refusal = RefusedError(link.Refusal.NEW_STREAM, reason)
         self._reading.cancel()
 
@@ -93,7 +98,7 @@ class Connection:
         elif self._stopping:
             self._reading.relative_deadline = PARTING_SECONDS
             if self.sink and not self._link:
-                self.wire.queue(b"")
+                self.socket.queue_eof()
         else:
             self._reading.relative_deadline = self._admission.handshake_seconds
 
@@ -104,36 +109,36 @@ class Connection:
                 await self._record()
                 return
             except Exception as error:
-                refusal = self._explain(error)
+                refusal = self._log_failure(error)
             finally:
                 self.released.set()
-            await self._see_out(refusal)
+            await self._part_after_refusal(refusal)
         finally:
-            await self.wire.close()
+            await self.socket.close()
 
-    def _explain(self, error: BaseException) -> RefusedError:
-        refusal = _as_refusal(error)
-        cause = _first(error)
+    def _log_failure(self, error: BaseException) -> RefusedError:
+        refusal = as_refusal(error)
+        cause = first_error(error)
         expected = isinstance(cause, RefusedError | RemoteProtocolError | OSError)
         log.warning("%s: %s", self.name, refusal, exc_info=None if expected else cause)
-        self._keeper.count("store_error" if isinstance(cause, OSError) else "refusal" if cause is refusal else "fault")
+        self._destination.count(metric_for(error))
         return refusal
 
-    async def _see_out(self, refusal: RefusedError) -> None:
+    async def _part_after_refusal(self, refusal: RefusedError) -> None:
         if self.fragile:
             log.info("%s: draining: what it sends is discarded, as closing could kill it", self.name)
             if self._counters.sampling:
-                await self.wire.send(self._end.send(PeriodicSelection()))
-            await self.wire.drain()
+                await self.socket.send(self._end.send(PeriodicSelection()))
+            await self.socket.drain()
         elif self._end.linked:
             await self._say_last(self._end.send(link.LinkRefuse(refusal.refusal, str(refusal))))
         log.info("%s: closed", self.name)
 
     async def _say_last(self, packets: bytes) -> None:
-        await self.wire.send(packets)
+        await self.socket.send(packets)
         # Closing with bytes unread resets the connection, and the peer might never see those packets.
         with trio.move_on_after(PARTING_SECONDS):
-            await self.wire.drain()
+            await self.socket.drain()
 
     async def _record(self) -> None:
         ending, fault, farewell = Ending.STOPPED, None, b""
@@ -141,23 +146,21 @@ class Connection:
             with self._reading:
                 self._set_deadline()
                 if arrival := await self._shake_hands():
-                    await self._run(arrival)
+                    await self._receive_stream(arrival)
             if self._refusal:
                 raise self._refusal
             if not self.sink:
                 log.warning("%s: closed: %s", self.name, self._why_no_handshake())
             elif self._link:
-                farewell = await self._link.confirmation()
-                if self._link.ended:
-                    ending, farewell = Ending.CLOSED, farewell + self._end.send(link.LinkEnd())
-                else:
-                    ending = Ending.STOPPED if self._stopping else Ending.DISCONNECTED
+                ending, farewell = await self._end_link(self._link)
             elif self.fragile or not self._stopping:
                 ending = Ending.CLOSED
         except Exception as error:
-            refusal = _as_refusal(error)
-            resumable = self._link and refusal.refusal == link.Refusal.LATER
-            ending, fault = (Ending.DISCONNECTED, None) if resumable else (Ending.FAULT, str(refusal))
+            refusal = as_refusal(error)
+            if self._link and refusal.refusal == link.Refusal.LATER:
+                ending = Ending.DISCONNECTED  # its sender may resume
+            else:
+                ending, fault = Ending.FAULT, str(refusal)
             raise
         finally:
             await self._finish(ending, fault)
@@ -165,17 +168,27 @@ class Connection:
             self.released.set()
             await self._say_last(farewell)
 
+    async def _end_link(self, session: LinkSession) -> tuple[Ending, bytes]:
+        """Gives how the recording ends, and the packets to send once it has."""
+        confirmation = await session.confirmation()
+        if session.ended:
+            return Ending.CLOSED, confirmation + self._end.send(link.LinkEnd())
+        ending = Ending.STOPPED if self._stopping else Ending.DISCONNECTED
+        return ending, confirmation
+
     def _why_no_handshake(self) -> str:
-        if self._interruption or self.wire.tls_error:
-            return self._interruption or f"TLS failed: {self.wire.tls_error}"
+        if self._interruption:
+            return self._interruption
+        if self.socket.tls_error:
+            return f"TLS failed: {self.socket.tls_error}"
         waited = self._reading.cancelled_caught and not self._stopping
         when = f"in {self._admission.handshake_seconds:g} s" if waited else "before the end"
         missing = "hello" if self._end.metadata else "stream metadata"
-        return str(RemoteProtocolError(self.wire.received, f"no {missing} came {when}"))
+        return str(RemoteProtocolError(self.socket.received, f"no {missing} came {when}"))
 
     async def _shake_hands(self) -> Arrival | None:
         """Gives what came with the handshake's last packet, or None if the peer left first."""
-        while data := await self.wire.receive():
+        while data := await self.socket.receive():
             arrival = self._end.receive(data)
             if arrival.hello or (arrival.reply and not self._end.linked):
                 with trio.CancelScope(shield=True):
@@ -184,10 +197,11 @@ class Connection:
             if self._end.error:
                 raise self._end.error
             if arrival.reply:
-                await self.wire.send(arrival.reply)
+                await self.socket.send(arrival.reply)
         return None
 
     async def _admit(self, arrival: Arrival) -> None:
+        """Open the stream's sink, and end the handshake."""
         end, hello = self._end, arrival.hello
         assert end.metadata
         self._reading.deadline = math.inf
@@ -195,64 +209,53 @@ class Connection:
         manifest = Manifest.for_connection(end.metadata, self._peer, end.layout.order, self._admission.tags)
         if hello:
             describe_sender(manifest, hello)
-        answered = False
-
-        async def answer(offset: int) -> None:
-            nonlocal answered
-            if not answered:
-                answered = True
-                await self.wire.send(arrival.reply + (end.resume(offset) if hello else b""))
-
-        # The handshake has just brought the metadata again, so no more than that need have been kept.
-        confirmed = hello.confirmed if hello and hello.confirmed > len(end.opening) else 0
+        answer = Answer(self.socket, end, arrival)
+        confirmed = bytes_owed(hello, end.opening)
         try:
             # TCP holds a sender back until the recording is open. Arm NN's socket would overflow instead.
-            if not self._local and not confirmed and self._keeper.admit_new(self, manifest):
-                await answer(len(end.opening))
-            self.sink = sink = await self._keeper.open_sink(self, manifest, end.opening, confirmed)
+            if not self._local and not confirmed and self._destination.admit_new(self, manifest):
+                await answer.send(len(end.opening))
+            self.sink = sink = await self._destination.open_sink(self, manifest, end.opening, confirmed)
         finally:
             if not hello:  # even with no recording, or Arm NN would hold up its application for 3 s
-                await answer(0)
+                await answer.send(0)
         self.name, resumed_at = sink.id, sink.size
         if hello:
-            assert isinstance(sink, Appender)
-            self._link = Link(self.wire, end, sink)
-            if answered and resumed_at:
-                raise RefusedError(link.Refusal.LATER, "another collector has just begun this recording")
-            if not resumed_at:
-                sink.append(end.opening)
-            await answer(sink.size)
+            await self._start_link(sink, answer)
         if hello and hello.opening:
             self._counters.leave_to_user()  # the relay chooses them, as only it can react in time
         elif resumed_at and not sink.manifest.counters_chosen and self._admission.counter_period_us:
-            self._command(RequestDirectory())  # the last collector died before it could select any
+            self._queue_command(RequestDirectory())  # the last collector died before it could select any
         self._set_deadline()
         if resumed_at:
             log.info("%s: resuming %s at byte %d", self._peer, sink.id, resumed_at)
         else:
-            log.info(
-                "%s: recording %s: %s, pid %d, %s",
-                self._peer,
-                sink.id,
-                manifest.process,
-                manifest.pid,
-                manifest.software,
-            )
+            runtime = f"{manifest.process}, pid {manifest.pid}, {manifest.software}"
+            log.info("%s: recording %s: %s", self._peer, sink.id, runtime)
 
-    async def _run(self, arrival: Arrival) -> None:
+    async def _start_link(self, sink: Sink, answer: Answer) -> None:
+        assert isinstance(sink, Appender)  # a relay accepts no links
+        self._link = LinkSession(self.socket, self._end, sink)
+        if sink.size == 0:
+            sink.append(self._end.opening)
+        elif answer.sent:  # the sender was told that its stream is new
+            raise RefusedError(link.Refusal.LATER, "another collector has just begun this recording")
+        await answer.send(sink.size)
+
+    async def _receive_stream(self, arrival: Arrival) -> None:
         sink = self.sink
         assert sink
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self.wire.write_queued)
+            nursery.start_soon(self.socket.write_queued)
             nursery.start_soon(self._do_chores, sink)
             if self._link:
                 nursery.start_soon(self._link.keep_confirming)
                 nursery.start_soon(self._give_up_on_silence, self._link)
-            while self._keep(arrival, sink) and (data := await self.wire.receive()):
+            while self._append(arrival, sink) and (data := await self.socket.receive()):
                 arrival = self._end.receive(data)
             nursery.cancel_scope.cancel()
 
-    def _keep(self, arrival: Arrival, sink: Sink) -> bool:
+    def _append(self, arrival: Arrival, sink: Sink) -> bool:
         """Says whether more may come."""
         end = self._end
         for packets in arrival.capture:
@@ -260,19 +263,19 @@ class Connection:
         if end.error:
             raise end.error
         if self._link:
-            self._link.hear(arrival)
+            self._link.take_link_packets(arrival)
         if self._is_armnn and self._counters.must_stop(trio.current_time(), end.framer.packet_count):
             log.warning("%s: %s", self.name, SAMPLING_STOPPED)
             sink.manifest.notes.append(SAMPLING_STOPPED)
-            self._command(PeriodicSelection())
+            self._queue_command(PeriodicSelection())
         if arrival.counter_directory and end.metadata and not is_early_release(end.metadata):
-            self._directory = arrival.counter_directory
-        if self._directory or sink.manifest_changed:
+            self._unanswered_directory = arrival.counter_directory
+        if self._unanswered_directory or sink.manifest_changed:
             self._chores.set()
         return not (self._link and self._link.ended)
 
-    async def _give_up_on_silence(self, watched: Link) -> None:
-        await watched.wait_for_silence()
+    async def _give_up_on_silence(self, session: LinkSession) -> None:
+        await session.wait_for_silence()
         self.interrupt(f"silent for {link.SILENCE_SECONDS:g} s")
 
     async def _do_chores(self, sink: Sink) -> None:
@@ -281,9 +284,9 @@ class Connection:
             with trio.move_on_after(_IDLE_SECONDS):
                 await self._chores.wait()
             self._chores = trio.Event()
-            directory, self._directory = self._directory, None
+            directory, self._unanswered_directory = self._unanswered_directory, None
             if directory and (selection := self._counters.for_directory(directory, self._end.layout)):
-                self._command(selection)
+                self._queue_command(selection)
             sink.seal_if_due()
             await trio.sleep(_CHORE_SECONDS)
             if sink.manifest_changed and not self._link:  # a link saves it with each confirm
@@ -304,22 +307,7 @@ class Connection:
                 await trio.to_thread.run_sync(sink.finish, ending, fault, limiter=sync_limiter())
         finally:
             sink.close()
-            self._keeper.release(self, sink)
+            self._destination.release(self, sink)
         if not fault:
             cause = f": {self._interruption}" if self._interruption else ""
             log.info("%s: %s after %s%s", self.name, ending, text.size(sink.size), cause)
-
-
-def _first(error: BaseException) -> BaseException:
-    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
-
-
-def _as_refusal(error: BaseException) -> RefusedError:
-    cause = _first(error)
-    if isinstance(cause, RefusedError):
-        return cause
-    if isinstance(cause, RemoteProtocolError):
-        return RefusedError(link.Refusal.NEW_STREAM, str(cause))
-    if isinstance(cause, OSError):
-        return RefusedError(link.Refusal.LATER, f"cannot write to the store: {cause.strerror or cause}")
-    return RefusedError(link.Refusal.LATER, f"the collector failed: {cause!r}")

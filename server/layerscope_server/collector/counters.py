@@ -20,7 +20,7 @@ SAMPLING_STOPPED = (
 
 
 class CounterChoice:
-    """All of them, until the user chooses or sampling becomes a risk."""
+    """Selects all of a runtime's counters, until the user chooses or sampling becomes a risk."""
 
     def __init__(self, period_us: int) -> None:
         self._period_us = period_us

@@ -15,17 +15,19 @@ from layerscope_server.logs import log
 DEFAULT_PORT = 7317
 # Arm NN passes the whole `sockaddr_un`, so the zeros are part of the name.
 ARMNN_SOCKET = b"\0gatord_namespace".ljust(108, b"\0")
+_CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
 
 def parse_address(text: str) -> tuple[str, int]:
     """`HOST:PORT`, `[IPV6]:PORT`, or a port alone on loopback."""
     host, _, port = text.rpartition(":")
     bracketed = host.startswith("[") and host.endswith("]")
-    if not (port.isascii() and port.isdigit() and len(port) <= 5 and int(port) < 1 << 16) or (
-        ":" in host and not bracketed
-    ):
+    is_port = port.isascii() and port.isdigit() and len(port) <= 5 and int(port) < 1 << 16
+    if not is_port or (":" in host and not bracketed):
         raise InputError(f"{text!r} is not an address: write HOST:PORT, such as 127.0.0.1:7317 or [::1]:7317")
-    return (host[1:-1] if bracketed else host) or "127.0.0.1", int(port)
+    if bracketed:
+        host = host[1:-1]
+    return host or "127.0.0.1", int(port)
 
 
 def format_address(address: Any) -> str:
@@ -40,7 +42,7 @@ def is_local(sock: socket.socket) -> bool:
 def describe_peer(sock: socket.socket, address: Any) -> str:
     if not is_local(sock):
         return format_address(address)
-    pid, uid, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    pid, uid, _ = _CREDENTIALS.unpack(sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
     return f"local pid {pid} uid {uid}"
 
 
@@ -57,11 +59,9 @@ def listening(
     `beyond_loopback`, if given, is the reason to refuse any other address.
     """
     with contextlib.ExitStack() as stack:
-        listeners = [
-            stack.enter_context(listener)
-            for address in addresses or [f"127.0.0.1:{DEFAULT_PORT}"]
-            for listener in _listen_tcp(address, beyond_loopback)
-        ]
+        listeners: list[socket.socket] = []
+        for address in addresses or [f"127.0.0.1:{DEFAULT_PORT}"]:
+            listeners += map(stack.enter_context, _listen_tcp(address, beyond_loopback))
         if not addresses:
             with contextlib.suppress(InputError):  # not every machine has IPv6
                 listeners += map(stack.enter_context, _listen_tcp(f"[::1]:{DEFAULT_PORT}", None))

@@ -6,7 +6,7 @@ import os
 import resource
 import signal
 import socket
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -24,14 +24,19 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Service(Protocol):
+    """A collector or a relay. `run` returns some time after its acceptor's `stopping` is set."""
+
     acceptor: Acceptor
 
     async def run(self) -> None: ...
 
 
 @dataclass(slots=True)
-class Outcome:
+class RunResult:
+    """How a service ended, and for `record`, what came of its command."""
+
     forced: bool = False
+    """By a second signal."""
     status: int = 0
     """The command's, as a shell would give it."""
     had_armnn_socket: bool = False
@@ -43,13 +48,16 @@ def run_until_signal(make: Callable[[], Service], listeners: list[socket.socket]
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):  # a recording takes three, and the usual limit is 1024
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    places = (
-        "Arm NN's socket @gatord_namespace" if is_local(s) else format_address(s.getsockname()) for s in listeners
-    )
-    outcome = Outcome()
+    listening_on = [f"listening on {_describe_listener(listener)}" for listener in listeners]
+    result = RunResult()
+    run = _ServiceRun(result, [*listening_on, *announcements])
     _tell_systemd_ready()
-    trio.run(_Run(outcome, [*(f"listening on {place}" for place in places), *announcements]).main, make)
-    return 128 + signal.SIGINT if outcome.forced else 0
+    trio.run(run.main, make)
+    return 128 + signal.SIGINT if result.forced else 0
+
+
+def _describe_listener(listener: socket.socket) -> str:
+    return "Arm NN's socket @gatord_namespace" if is_local(listener) else format_address(listener.getsockname())
 
 
 def _tell_systemd_ready() -> None:
@@ -66,22 +74,25 @@ def record(
     *,
     armnn: bool,
     environment: Mapping[str, str] = {},
-) -> Outcome:
+) -> RunResult:
+    """Collect for as long as `command` runs, with `environment` added to its own."""
     refusal = "record listens only on loopback; for remote runtimes, use serve"
     with listening(addresses or ["127.0.0.1:0"], armnn=armnn, beyond_loopback=refusal) as listeners:
         settings.store.create()
-        outcome, recorded = Outcome(had_armnn_socket=any(map(is_local, listeners))), dict[Recording, None]()
-        environment = os.environ | {**environment, "LAYERSCOPE_ADDRESS": format_address(listeners[0].getsockname())}
-        trio.run(
-            _Run(outcome, [], command, environment).main, lambda: Collector(listeners, settings, recorded.setdefault)
-        )
-        outcome.recordings += recorded
-        return outcome
+        result = RunResult(had_armnn_socket=any(map(is_local, listeners)))
+        recorded: dict[Recording, None] = {}  # a set that keeps its order, as a resumed recording is told again
+        address = format_address(listeners[0].getsockname())
+        run = _ServiceRun(result, [], command, {**os.environ, **environment, "LAYERSCOPE_ADDRESS": address})
+        trio.run(run.main, lambda: Collector(listeners, settings, on_recorded=recorded.setdefault))
+        result.recordings += recorded
+        return result
 
 
 @dataclass
-class _Run:
-    outcome: Outcome
+class _ServiceRun:
+    """Runs a service, and beside it the command if there is one, until a signal or the command's exit."""
+
+    result: RunResult
     announcements: list[str]
     command: Sequence[str] = ()
     environment: dict[str, str] | None = None
@@ -99,20 +110,20 @@ class _Run:
             for announcement in self.announcements:
                 log.info("%s", announcement)
             async with trio.open_nursery() as nursery:
-
-                async def obey_signals() -> None:
-                    asked = False
-                    async for number in signals:
-                        if asked and number != signal.SIGHUP:
-                            return self._force(nursery)
-                        asked = True
-                        self._stop(number, stopping)
-
-                nursery.start_soon(obey_signals)
+                nursery.start_soon(self._obey_signals, signals, stopping, nursery)
                 if self.process:
                     nursery.start_soon(self._await_command, self.process, stopping)
                 await service.run()
                 nursery.cancel_scope.cancel()
+
+    async def _obey_signals(self, signals: AsyncIterator[int], stopping: trio.Event, nursery: trio.Nursery) -> None:
+        asked = False
+        async for number in signals:
+            if asked and number != signal.SIGHUP:
+                self._force(nursery)
+                return
+            asked = True
+            self._stop(number, stopping)
 
     async def _start(self) -> trio.Process:
         try:
@@ -122,7 +133,7 @@ class _Run:
 
     async def _await_command(self, process: trio.Process, stopping: trio.Event) -> None:
         status = await process.wait()
-        self.outcome.status = status if status >= 0 else 128 - status
+        self.result.status = status if status >= 0 else 128 - status  # negative after a signal
         stopping.set()
 
     def _stop(self, number: int, stopping: trio.Event) -> None:
@@ -137,7 +148,7 @@ class _Run:
 
     def _force(self, nursery: trio.Nursery) -> None:
         log.warning("forced to exit; the next start will finish the work")
-        self.outcome.forced = True
+        self.result.forced = True
         nursery.cancel_scope.cancel()
 
 

@@ -11,11 +11,12 @@ import trio
 
 from layerscope_protocol.link import Refusal
 from layerscope_server.collector.acceptor import Acceptor
-from layerscope_server.collector.children import Child
-from layerscope_server.collector.connection import Connection
+from layerscope_server.collector.children import ChildProcess
+from layerscope_server.collector.destination import Sender
+from layerscope_server.collector.refusals import RefusedError
 from layerscope_server.collector.settings import Settings
-from layerscope_server.collector.sinks import RefusedError, Sink
-from layerscope_server.collector.status import Status
+from layerscope_server.collector.sinks import Sink
+from layerscope_server.collector.status import CollectorStatus
 from layerscope_server.errors import InputError
 from layerscope_server.logs import log
 from layerscope_server.store.appender import Appender, CannotResumeError
@@ -29,6 +30,8 @@ _LAST_ARCHIVING_SECONDS = 30.0  # a backlog or a silent object store must not ke
 
 
 class Collector:
+    """The `Destination` that appends each stream to the store, and tells its child processes what is new."""
+
     accepts_links = True
 
     def __init__(
@@ -42,18 +45,22 @@ class Collector:
     ) -> None:
         self.acceptor = Acceptor(listeners, settings.admission, self)
         self._settings, self._on_recorded = settings, on_recorded
-        self._status = Status()
-        self._writers: dict[str, Connection] = {}
-        self._streams: dict[str, Connection] = {}
+        self._status = CollectorStatus()
+        self._writers: dict[str, Sender] = {}
+        """By id, the connection that is appending to each live recording."""
+        self._streams: dict[str, Sender] = {}
         """By digest, the connection that has each resumable stream, or is next to."""
         self._opening = trio.CapacityLimiter(2)  # in a crowd, handshakes get the rest of the GIL
         shared = {name: getattr(settings, name) for name in ("max_bytes", "max_seconds", "log_format", "archive")}
         shared["store"] = str(settings.store.path)
-        self._archiver, self._archive_failing = None, False
+        self._archiver: ChildProcess | None = None
+        self._archive_failing = False
         if settings.archive:
-            self._archiver = Child("archiver", "layerscope_server.upkeep.archiver", shared, on_line=self._archived)
+            self._archiver = ChildProcess(
+                "archiver", "layerscope_server.upkeep.archiver", shared, on_line=self._on_archived
+            )
             shared = shared | {"max_bytes": None, "max_seconds": None}  # the archiver prunes, as it knows what is safe
-        self._indexer = Child("indexer", "layerscope_server.upkeep.indexer", shared, on_line=self._indexed)
+        self._indexer = ChildProcess("indexer", "layerscope_server.upkeep.indexer", shared, on_line=self._on_indexed)
         descriptors = [listener.fileno() for listener in http]
         web_settings = {
             "log_format": settings.log_format,
@@ -62,7 +69,7 @@ class Collector:
             **(web_settings or {}),
         }
         self._web = (
-            Child("web server", "layerscope_server.viewer.server", web_settings, descriptors=descriptors)
+            ChildProcess("web server", "layerscope_server.viewer.server", web_settings, descriptors=descriptors)
             if http
             else None
         )
@@ -97,71 +104,72 @@ class Collector:
     def count(self, event: str) -> None:
         self._status.count(event)
 
-    def admit_new(self, connection: Connection, manifest: Manifest) -> bool:
+    def admit_new(self, sender: Sender, manifest: Manifest) -> bool:
         digest = manifest.stream_digest
         if digest and (digest in self._streams or self._settings.store.recording_for(digest).path.exists()):
             return False
-        self.acceptor.admit(connection)
+        self.acceptor.admit(sender)
         return True
 
-    async def open_sink(self, connection: Connection, manifest: Manifest, opening: bytes, confirmed: int) -> Sink:
+    async def open_sink(self, sender: Sender, manifest: Manifest, opening: bytes, confirmed: int) -> Sink:
         digest = manifest.stream_digest
         try:
             if digest:
-                await self._displace(digest, connection)
-            self.acceptor.admit(connection)
+                await self._displace(digest, sender)
+            self.acceptor.admit(sender)
             settings = self._settings
             make = functools.partial(
-                Appender, settings.store, manifest, self._sealed, settings.segment_bytes, confirmed=confirmed
+                Appender, settings.store, manifest, self._on_sealed, settings.segment_bytes, confirmed=confirmed
             )
             appender = await trio.to_thread.run_sync(make, limiter=self._opening)
         except BaseException as error:
-            self._forget(connection, digest)
+            self._forget(sender, digest)
             if isinstance(error, CannotResumeError | InputError):
                 raise RefusedError(Refusal.NEW_STREAM, f"cannot resume: {error}") from None
             raise
-        self._writers[appender.id] = connection
+        self._writers[appender.id] = sender
         self._status.opened(appender.id, appender.manifest, appender.size)
         if appender.size:
             self.count("resume")
             self._indexer.send(appender.id)  # for what a killed collector left
         return appender
 
-    async def _displace(self, digest: str, connection: Connection) -> None:
+    async def _displace(self, digest: str, sender: Sender) -> None:
         """The sender knows that its old connection is dead before we do."""
-        previous, self._streams[digest] = self._streams.get(digest), connection
+        previous = self._streams.get(digest)
+        self._streams[digest] = sender
         if previous:
             previous.interrupt("it has connected again")
             await previous.released.wait()
 
-    def _forget(self, connection: Connection, digest: str | None) -> None:
-        self.acceptor.release(connection)
-        if digest and self._streams.get(digest) is connection:
+    def _forget(self, sender: Sender, digest: str | None) -> None:
+        self.acceptor.release(sender)
+        if digest and self._streams.get(digest) is sender:
             del self._streams[digest]
 
-    def release(self, connection: Connection, sink: Sink) -> None:
-        self._forget(connection, sink.manifest.stream_digest)
+    def release(self, sender: Sender, sink: Sink) -> None:
+        self._forget(sender, sink.manifest.stream_digest)
         del self._writers[sink.id]
         self._status.sealed(sink.id, sink.size)
         self._status.closed(sink.id)
         self._indexer.send(sink.id)
         self._on_recorded(self._settings.store.recording(sink.id))
 
-    def _sealed(self, recording: Recording) -> None:
+    def _on_sealed(self, recording: Recording) -> None:
         if sink := self._writers[recording.id].sink:
             self._status.sealed(recording.id, sink.size)
         self._indexer.send(recording.id)
 
-    def _indexed(self, progress: dict[str, Any]) -> None:
+    def _on_indexed(self, progress: dict[str, Any]) -> None:
         self._status.indexed(progress["id"], progress["end"])
         for name in "spans", "evicted":
             self._status.count(name, progress.get(name, 0))
-        if progress.get("over_limit") and (connection := self._writers.get(progress["id"])):
-            connection.refuse(progress["over_limit"])
+        if progress.get("over_limit") and (sender := self._writers.get(progress["id"])):
+            sender.refuse(progress["over_limit"])
         if self._archiver:
             self._archiver.send(progress["id"])
 
-    def _archived(self, progress: dict[str, Any]) -> None:
+    def _on_archived(self, progress: dict[str, Any]) -> None:
         self._status.count("archived_bytes", progress.get("bytes", 0))
         self._archive_failing = progress.get("failing", False)
 
@@ -173,7 +181,7 @@ class Collector:
                     for recording_id, command in take_commands(self._settings.store, self._writers):
                         self._writers[recording_id].send(command)
 
-    async def _publish_status(self, web: Child) -> None:
+    async def _publish_status(self, web: ChildProcess) -> None:
         while True:
             figures = self._status.figures() | {
                 "connections": len(self.acceptor.connections),

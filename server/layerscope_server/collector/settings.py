@@ -12,6 +12,8 @@ HANDSHAKE_SECONDS = 10.0
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Admission:
+    """Who may connect, and what each recording starts with."""
+
     counter_period_us: int = 100_000
     """0 selects no counters. Arm NN waits out one period when it exits."""
     tags: dict[str, str] = field(default_factory=dict)
@@ -24,6 +26,8 @@ class Admission:
 
 @dataclass(frozen=True, slots=True)
 class Settings:
+    """A collector's options: where its recordings go, and for how long they stay."""
+
     store: Store
     admission: Admission = field(default_factory=Admission)
     segment_bytes: int = SEGMENT_BYTES

@@ -2,22 +2,30 @@
 
 import time
 from collections import Counter, deque
-from typing import Any
+from typing import Any, NamedTuple
 
 from layerscope_server.store.manifest import Manifest
 
 _LOSSES = ("dropped", "sampled_out", "gap_bytes")
-_UNWELL_SECONDS = 30.0
+_STORE_FAILING_SECONDS = 30.0
 
 
-class Status:
+class _SealedSegment(NamedTuple):
+    end: int  # its offset in the stream
+    size: int
+    sealed_at: float
+
+
+class CollectorStatus:
+    """Counts events, the senders' losses, and the segments that wait for the indexer."""
+
     def __init__(self) -> None:
         self._counts = Counter[str]()
-        self._store_failed_at = -_UNWELL_SECONDS
+        self._store_failed_at = -_STORE_FAILING_SECONDS
         self._losses: dict[str, tuple[Manifest, dict[str, int]]] = {}
+        """For each live recording, its manifest, and how much of each loss there has been counted."""
         self._sealed_to: dict[str, int] = {}
-        self._unindexed: dict[str, deque[tuple[int, int, float]]] = {}
-        """For each recording, its waiting segments' ends, sizes and times of sealing."""
+        self._unindexed: dict[str, deque[_SealedSegment]] = {}
 
     def count(self, event: str, amount: int = 1) -> None:
         self._counts[event] += amount
@@ -31,7 +39,8 @@ class Status:
     def sealed(self, recording: str, size: int) -> None:
         if added := size - self._sealed_to[recording]:
             self._sealed_to[recording] = size
-            self._unindexed.setdefault(recording, deque()).append((size, added, time.monotonic()))
+            segment = _SealedSegment(end=size, size=added, sealed_at=time.monotonic())
+            self._unindexed.setdefault(recording, deque()).append(segment)
 
     def closed(self, recording: str) -> None:
         self._count_losses(*self._losses.pop(recording))
@@ -40,7 +49,7 @@ class Status:
     def indexed(self, recording: str, end: int | None) -> None:
         """None means that the indexer found nothing more to do there."""
         waiting = self._unindexed.pop(recording, deque())
-        while waiting and (end is None or waiting[0][0] <= end):
+        while waiting and (end is None or waiting[0].end <= end):
             waiting.popleft()
         if waiting:
             self._unindexed[recording] = waiting
@@ -59,7 +68,7 @@ class Status:
         return {
             **self._counts,
             "recordings": len(self._losses),
-            "index_lag_bytes": sum(size for _, size, _ in waiting),
-            "index_lag_seconds": now - min((sealed_at for *_, sealed_at in waiting), default=now),
-            "store_failing": now - self._store_failed_at < _UNWELL_SECONDS,
+            "index_lag_bytes": sum(segment.size for segment in waiting),
+            "index_lag_seconds": now - min((segment.sealed_at for segment in waiting), default=now),
+            "store_failing": now - self._store_failed_at < _STORE_FAILING_SECONDS,
         }

@@ -26,6 +26,8 @@ _SEND_SIZE = 1 << 17  # encrypting more at once would keep the reader waiting
 
 @dataclass(frozen=True, slots=True)
 class Upstream:
+    """The collector that a relay forwards to, and how to reach it."""
+
     host: str
     port: int
     tls: ssl.SSLContext | None = None
@@ -33,16 +35,18 @@ class Upstream:
 
     async def connect(self) -> trio.abc.Stream:
         stream = await trio.open_tcp_stream(self.host, self.port)
-        return (
-            trio.SSLStream(stream, self.tls, server_hostname=self.host, https_compatible=True) if self.tls else stream
-        )
+        if not self.tls:
+            return stream
+        return trio.SSLStream(stream, self.tls, server_hostname=self.host, https_compatible=True)
 
 
-class _Broken(Exception):
+class _AttemptFailedError(Exception):
     """This connection is over, and another may do better."""
 
 
 class Forwarder:
+    """The sender's end of a link, for one spool. It gives the collector's commands to `on_command`."""
+
     def __init__(self, spool: Spool, upstream: Upstream, on_command: Callable[[Command], None]) -> None:
         self.complete = False
         """Set once the runtime will add nothing more."""
@@ -51,11 +55,12 @@ class Forwarder:
         metadata = read_metadata(RawPacket(0, 0, spool.opening[HEADER_SIZE:]), self._layout)
         self._metadata = dataclasses.replace(metadata, packet_versions=LINK_PACKET_VERSIONS)
         self._pause = FIRST_RETRY_SECONDS
-        self._trouble: str | None = None
+        self._trouble: str | None = None  # the last one logged
         self._hurry = trio.Event()
         self._sent = 0
 
     def hurry(self) -> None:
+        """Try again now, if it is waiting to."""
         self._pause = FIRST_RETRY_SECONDS
         self._hurry.set()
 
@@ -66,14 +71,15 @@ class Forwarder:
             try:
                 await self._attempt()
                 delivered = True
-            except* (_Broken, OSError, trio.BrokenResourceError, trio.TooSlowError) as errors:
+            except* (_AttemptFailedError, OSError, trio.BrokenResourceError, trio.TooSlowError) as errors:
                 if (trouble := _describe(errors)) != self._trouble:
                     log.warning("%s: spooling: %s", self.spool.id, trouble)
                 self._trouble = trouble
                 # The jitter keeps a fleet from coming back all at once.
                 with trio.move_on_after(self._pause * random.uniform(0.5, 1)):
                     await self._hurry.wait()
-                self._pause, self._hurry = min(2 * self._pause, LAST_RETRY_SECONDS), trio.Event()
+                self._pause = min(2 * self._pause, LAST_RETRY_SECONDS)
+                self._hurry = trio.Event()
 
     async def _attempt(self) -> None:
         if self.spool.id_unsaved:
@@ -89,36 +95,43 @@ class Forwarder:
             await trio.aclose_forcefully(stream)
 
     async def _listen(self, stream: trio.abc.Stream, end: RuntimeEnd, nursery: trio.Nursery) -> None:
-        spool = self.spool
+        """Returns once the collector has closed the recording."""
         with trio.fail_after(link.SILENCE_SECONDS):
             await stream.send_all(end.hello())
         while True:
             with trio.fail_after(link.SILENCE_SECONDS):
                 data = await stream.receive_some()
-                if not data or end.error:
-                    raise _Broken("the peer is not a collector" if end.error else "the collector closed the connection")
+                if end.error:
+                    raise _AttemptFailedError("the peer is not a collector")
+                if not data:
+                    raise _AttemptFailedError("the collector closed the connection")
                 for packet in end.receive(bytes(data)):
-                    match packet:
-                        case link.LinkAccept():
-                            await stream.send_all(end.send(self._hello()))
-                        case link.LinkResume(offset):
-                            self._resume(offset)
-                        case Ack() if not end.linked:
-                            raise _Broken("the peer cannot resume streams, so it is not a layerscope collector")
-                        case Ack():
-                            nursery.start_soon(self._send, stream, end)
-                        case link.LinkConfirm(offset):
-                            spool.confirm(min(offset, self._sent))
-                            self._pause = FIRST_RETRY_SECONDS
-                        case link.LinkRefuse(refusal, reason):
-                            if refusal == link.Refusal.NEW_STREAM:
-                                spool.start_new_stream()
-                            raise _Broken(f"the collector refused: {reason}")
-                        case link.LinkEnd():
-                            if self.complete and self._sent >= spool.end:
-                                return
-                        case _:
-                            self._on_command(packet)
+                    if not isinstance(packet, link.LinkEnd):
+                        await self._act_on(packet, stream, end, nursery)
+                    elif self.complete and self._sent >= self.spool.end:
+                        return
+
+    async def _act_on(
+        self, packet: Ack | Command | link.ToSender, stream: trio.abc.Stream, end: RuntimeEnd, nursery: trio.Nursery
+    ) -> None:
+        match packet:
+            case link.LinkAccept():
+                await stream.send_all(end.send(self._hello()))
+            case link.LinkResume(offset):
+                self._resume(offset)
+            case Ack() if not end.linked:
+                raise _AttemptFailedError("the peer cannot resume streams, so it is not a layerscope collector")
+            case Ack():
+                nursery.start_soon(self._send, stream, end)
+            case link.LinkConfirm(offset):
+                self.spool.confirm(min(offset, self._sent))
+                self._pause = FIRST_RETRY_SECONDS
+            case link.LinkRefuse(refusal, reason):
+                if refusal == link.Refusal.NEW_STREAM:
+                    self.spool.start_new_stream()
+                raise _AttemptFailedError(f"the collector refused: {reason}")
+            case _ if isinstance(packet, Command):
+                self._on_command(packet)
 
     def _hello(self) -> link.LinkHello:
         spool, manifest = self.spool, self.spool.manifest
@@ -135,38 +148,48 @@ class Forwarder:
 
     def _resume(self, offset: int) -> None:
         # The collector can have more than a spool that has been through a power cut, but then nothing follows.
-        if offset < self.spool.start or (offset > max(self.spool.end, len(self.spool.opening)) and not self.complete):
+        beyond_spool = offset > max(self.spool.end, len(self.spool.opening))
+        if offset < self.spool.start or (beyond_spool and not self.complete):
             self.spool.start_new_stream()
-            raise _Broken(f"the collector would resume at byte {offset}, which the spool does not have")
+            raise _AttemptFailedError(f"the collector would resume at byte {offset}, which the spool does not have")
         self._sent, self._trouble = offset, None
         self.spool.confirm(offset)
         log.info("%s: forwarding from byte %d", self.spool.id, offset)
 
     async def _send(self, stream: trio.abc.Stream, end: RuntimeEnd) -> None:
         spool, manifest = self.spool, self.spool.manifest
-        told: set[link.ToCollector] = set()
-        loss, heartbeat_at, ended = link.LinkLoss(), trio.current_time() + link.HEARTBEAT_SECONDS, False
+        notes_sent: set[link.ToCollector] = set()
+        loss_sent = link.LinkLoss()
+        end_sent = False
+        heartbeat_at = trio.current_time() + link.HEARTBEAT_SECONDS
         while True:
+            complete = self.complete  # read first, as the runtime may add to the spool while it is being sent
             # Link packets must go between the stream's, and a spool always ends between two.
-            complete, target = self.complete, spool.end
-            while self._sent < target:
-                path, position, size = spool.locate(self._sent)
-                data = await trio.to_thread.run_sync(_read, path, position, min(size, target - self._sent, _SEND_SIZE))
-                self._sent += len(data)
-                await stream.send_all(data)
-            packets: list[link.ToCollector] = [note for note in map(link.LinkNote, manifest.notes) if note not in told]
-            told.update(packets)
-            if loss != (loss := link.LinkLoss(gaps=manifest.gaps, gap_bytes=manifest.gap_bytes)):
+            await self._send_spool(stream, up_to=spool.end)
+            notes = map(link.LinkNote, manifest.notes)
+            packets: list[link.ToCollector] = [note for note in notes if note not in notes_sent]
+            notes_sent.update(packets)
+            loss = link.LinkLoss(gaps=manifest.gaps, gap_bytes=manifest.gap_bytes)
+            if loss != loss_sent:
+                loss_sent = loss
                 packets.append(loss)
             if trio.current_time() >= heartbeat_at or spool.short_of_room:
                 heartbeat_at = trio.current_time() + link.HEARTBEAT_SECONDS
                 packets.append(link.LinkHeartbeat())
-            if complete and not ended:
-                ended = True
+            if complete and not end_sent:
+                end_sent = True
                 packets.append(link.LinkEnd())
             if packets:
                 await stream.send_all(b"".join(map(end.send, packets)))
             await trio.sleep(_BATCH_SECONDS)
+
+    async def _send_spool(self, stream: trio.abc.Stream, up_to: int) -> None:
+        while self._sent < up_to:
+            path, position, available = self.spool.locate(self._sent)
+            size = min(available, up_to - self._sent, _SEND_SIZE)
+            data = await trio.to_thread.run_sync(_read, path, position, size)
+            self._sent += len(data)
+            await stream.send_all(data)
 
 
 def _read(path: Path, position: int, size: int) -> bytes:

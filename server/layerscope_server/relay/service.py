@@ -13,13 +13,14 @@ from layerscope_protocol.link import Refusal
 from layerscope_protocol.packets import Command
 from layerscope_server import text
 from layerscope_server.collector.acceptor import Acceptor
-from layerscope_server.collector.connection import Connection
+from layerscope_server.collector.destination import Sender
+from layerscope_server.collector.refusals import RefusedError
 from layerscope_server.collector.settings import Admission
-from layerscope_server.collector.sinks import RefusedError, Sink
+from layerscope_server.collector.sinks import Sink
 from layerscope_server.errors import InputError
 from layerscope_server.logs import log
 from layerscope_server.relay.forwarder import Forwarder, Upstream
-from layerscope_server.relay.spool import OVERHEAD, Budget, Spool
+from layerscope_server.relay.spool import OVERHEAD, Spool, SpoolBudget
 from layerscope_server.store.files import locked
 from layerscope_server.store.manifest import Manifest
 
@@ -39,15 +40,17 @@ def claim_spool_folder(folder: Path) -> Iterator[None]:
 
 
 class Relay:
+    """The `Destination` that appends each stream to a spool, and forwards the spools."""
+
     accepts_links = False
 
     def __init__(
         self, listeners: list[socket.socket], admission: Admission, upstream: Upstream, folder: Path, spool_bytes: int
     ) -> None:
         self.acceptor = Acceptor(listeners, admission, self)
-        self._upstream, self._folder, self._budget = upstream, folder, Budget(spool_bytes)
+        self._upstream, self._folder, self._budget = upstream, folder, SpoolBudget(spool_bytes)
         self._forwarders: dict[str, Forwarder] = {}
-        self._left = sorted(self._load_spools(), key=lambda spool: spool.manifest.started_unix_ns)
+        self._leftovers = sorted(self._load_spools(), key=lambda spool: spool.manifest.started_unix_ns)
 
     def _load_spools(self) -> Iterator[Spool]:
         for path in self._folder.glob("*/definitions.bin"):
@@ -62,11 +65,12 @@ class Relay:
 
     async def run(self) -> None:
         async with trio.open_nursery() as self._forwarding:
-            if self._left:
-                log.info("sending %s that an earlier relay left", text.plural(len(self._left), "spool"))
-            for spool in self._left:
-                self._start_forwarding(spool, None).complete = True
-            self._left.clear()
+            if self._leftovers:
+                log.info("sending %s that an earlier relay left", text.plural(len(self._leftovers), "spool"))
+            for spool in self._leftovers:
+                forwarder = self._start_forwarding(spool, None)
+                forwarder.complete = True
+            self._leftovers.clear()
             await self.acceptor.run()
             for forwarder in self._forwarders.values():
                 forwarder.hurry()
@@ -74,10 +78,10 @@ class Relay:
         if self._forwarders:
             log.warning("%s will be sent at the next start", text.plural(len(self._forwarders), "spool"))
 
-    def _start_forwarding(self, spool: Spool, connection: Connection | None) -> Forwarder:
+    def _start_forwarding(self, spool: Spool, sender: Sender | None) -> Forwarder:
         def pass_back(command: Command) -> None:
-            if connection and connection.sink:
-                connection.send(command)
+            if sender and sender.sink:
+                sender.send(command)
 
         async def forward() -> None:
             try:
@@ -93,13 +97,13 @@ class Relay:
         self._forwarding.start_soon(forward)
         return forwarder
 
-    def admit_new(self, connection: Connection, manifest: Manifest) -> bool:
+    def admit_new(self, sender: Sender, manifest: Manifest) -> bool:
         return False  # it has no TCP peers
 
-    async def open_sink(self, connection: Connection, manifest: Manifest, opening: bytes, confirmed: int) -> Sink:
-        self.acceptor.admit(connection)
+    async def open_sink(self, sender: Sender, manifest: Manifest, opening: bytes, confirmed: int) -> Sink:
+        self.acceptor.admit(sender)
         if not self._budget.has_room(OVERHEAD + 2 * len(opening)):
-            await self._tell_of_refusal()
+            await self._note_refusal()
             raise RefusedError(Refusal.LATER, "the spool is too full to take another runtime")
         spool = Spool(self._folder, manifest, opening, self._budget)
         try:
@@ -107,18 +111,18 @@ class Relay:
         except OSError:
             spool.remove()
             raise
-        self._start_forwarding(spool, connection)
+        self._start_forwarding(spool, sender)
         return spool
 
-    async def _tell_of_refusal(self) -> None:
+    async def _note_refusal(self) -> None:
         """The runtime gets no recording, so the newest one that waits takes the news to the collector."""
         if forwarder := next(reversed(self._forwarders.values()), None):
             forwarder.spool.note_refusal()
             with contextlib.suppress(OSError):
                 await trio.to_thread.run_sync(forwarder.spool.save_manifest)
 
-    def release(self, connection: Connection, sink: Sink) -> None:
-        self.acceptor.release(connection)
+    def release(self, sender: Sender, sink: Sink) -> None:
+        self.acceptor.release(sender)
         self._forwarders[sink.id].complete = True
 
     def count(self, event: str) -> None:

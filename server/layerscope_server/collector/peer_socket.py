@@ -10,7 +10,9 @@ _QUEUED_PACKETS = 64
 _SEND_SECONDS = 1.0
 
 
-class Wire:
+class PeerSocket:
+    """Reads and writes one peer's stream. Each write has a deadline."""
+
     def __init__(self, stream: trio.abc.Stream) -> None:
         self.received = 0
         self.heard_at = trio.current_time()
@@ -36,9 +38,13 @@ class Wire:
             pass
 
     def queue(self, packet: bytes) -> None:
-        """For `write_queued`. An empty packet closes our half. A peer that reads nothing just misses packets."""
+        """For `write_queued`. A peer that reads nothing just misses packets."""
         with contextlib.suppress(trio.WouldBlock):
             self._outbox.send_nowait(packet)
+
+    def queue_eof(self) -> None:
+        """Close our half after the packets that wait, which asks the peer to leave."""
+        self.queue(b"")
 
     async def write_queued(self) -> None:
         # If the peer has gone, what it sent before still has to be read.

@@ -10,10 +10,13 @@ from layerscope_protocol.messages import Label, Layout, decode_messages
 
 _DIRECTORIES = (PacketType.COUNTER_DIRECTORY, PacketType.TIMELINE_DIRECTORY)
 # Every packet of a network's description uses one of these labels, and no packet of an inference does.
-_TELLING = (Known.NAME, Known.NETWORK, Known.LAYER, Known.CONNECTION)
+_DEFINING_LABELS = (Known.NAME, Known.NETWORK, Known.LAYER, Known.CONNECTION)
+_WELL_KNOWN_BYTES = 4096  # Arm NN declares its well-known labels in one buffer
 
 
 class DefinitionFinder:
+    """Tells a definition by the GUIDs of a few labels in its bytes, which is far cheaper than decoding it."""
+
     def __init__(self, order: ByteOrder) -> None:
         self._framer = Framer(order)
         self._layout = Layout(order)
@@ -30,10 +33,10 @@ class DefinitionFinder:
         if raw.word0 != PacketType.TIMELINE:
             self._well_known_is_next |= raw.word0 == PacketType.TIMELINE_DIRECTORY
             return raw.offset == 0 or raw.word0 in _DIRECTORIES
-        if self._well_known_is_next and len(self._guids) < len(_TELLING):
+        if self._well_known_is_next and len(self._guids) < len(_DEFINING_LABELS):
             self._well_known_is_next = False
             with contextlib.suppress(RemoteProtocolError):
-                for _, message in decode_messages(raw.body[:4096], self._layout, raw.offset):
-                    if isinstance(message, Label) and message.text in _TELLING:
+                for _, message in decode_messages(raw.body[:_WELL_KNOWN_BYTES], self._layout, raw.offset):
+                    if isinstance(message, Label) and message.text in _DEFINING_LABELS:
                         self._guids[message.text] = message.guid.to_bytes(8, self._layout.order)
         return any(guid in raw.body for guid in self._guids.values())
