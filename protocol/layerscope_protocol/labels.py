@@ -46,29 +46,30 @@ MAX_TEXT = 100_000
 ARMNN_INFO = "ArmNN"
 CLIENT_INFO = "layerscope"
 
+# `re` compiles these on first use. Doing it here would add a tenth to the time of `import layerscope`.
 _CODE_POINT = "(10[0-9a-f]{4}|[0-9a-f]{1,5})"
-_FORBIDDEN_IN_TEXT = re.compile(r"[^\x01-\x7f]|\\(?=u\{)")
-_ESCAPE_IN_TEXT = re.compile(rf"\\u\{{{_CODE_POINT}\}}")
-_FORBIDDEN_IN_NAME = re.compile(r"[^A-Za-z0-9_]|_(?=U[0-9a-f])")
-_ESCAPE_IN_NAME = re.compile(rf"_U{_CODE_POINT}_")
+_FORBIDDEN_IN_TEXT = r"[^\x01-\x7f]|\\(?=u\{)"
+_ESCAPE_IN_TEXT = rf"\\u\{{{_CODE_POINT}\}}"
+_FORBIDDEN_IN_NAME = r"[^A-Za-z0-9_]|_(?=U[0-9a-f])"
+_ESCAPE_IN_NAME = rf"_U{_CODE_POINT}_"
 
 
 def escape_text(text: str) -> str:
     r"""For labels and other text fields: `é` becomes `\u{e9}`, and plain ASCII stays as it is."""
-    return _FORBIDDEN_IN_TEXT.sub(lambda found: f"\\u{{{ord(found[0]):x}}}", text)
+    return re.sub(_FORBIDDEN_IN_TEXT, lambda found: f"\\u{{{ord(found[0]):x}}}", text)
 
 
 def escape_name(text: str) -> str:
     """For categories, counter sets and units, which allow only `A-Z a-z 0-9 _`: `%` becomes `_U25_`."""
-    return _FORBIDDEN_IN_NAME.sub(lambda found: f"_U{ord(found[0]):x}_", text)
+    return re.sub(_FORBIDDEN_IN_NAME, lambda found: f"_U{ord(found[0]):x}_", text)
 
 
 def unescape_text(text: str) -> str:
-    return _ESCAPE_IN_TEXT.sub(_character, text)
+    return re.sub(_ESCAPE_IN_TEXT, _character, text)
 
 
 def unescape_name(text: str) -> str:
-    return _ESCAPE_IN_NAME.sub(_character, text)
+    return re.sub(_ESCAPE_IN_NAME, _character, text)
 
 
 def restore_backslashes(name: str) -> str:
