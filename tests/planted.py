@@ -3,11 +3,11 @@
 import numpy as np
 
 import layerscope
-from layerscope_server.diff.compute import summarise
+from layerscope_server.diff.runs import read_run
 from layerscope_server.explain.compute import explain
-from layerscope_server.importers.files import open_file
-from layerscope_server.store.snapshot import open_snapshot
+from layerscope_server.query.grouping import Grouping
 from tests.program import ROOT
+from tests.selections import selected
 
 _DATA = ROOT / "tests/data"
 REAL_SOURCES = sorted(
@@ -73,11 +73,11 @@ def record(path, times, names=None, *, gaps=None, name="net", **options):
     return path
 
 
-def summarised(source, **options):
-    with open_snapshot(source, opener=open_file) as snapshot:
-        return summarise(snapshot, **options)
+def summarised(source, by="layer", **conditions):
+    with selected(source, **conditions) as selection:
+        return read_run(selection, Grouping(by))
 
 
-def explained(source, **options):
-    with open_snapshot(source, opener=open_file) as snapshot:
-        return explain(snapshot, **options)
+def explained(sources, by="layer", inference=None, slowest=3, **conditions):
+    with selected(sources, **conditions) as selection:
+        return explain(selection, Grouping(by), inference=inference, slowest=slowest)

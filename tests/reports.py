@@ -1,22 +1,15 @@
 """Reports made in this process, and the check of one against a capture's independent figures."""
 
 import dataclasses
-import tempfile
-from pathlib import Path
 
-from layerscope_server.importers.files import open_file
+from layerscope_server.query.grouping import Grouping
 from layerscope_server.report.compute import build_report
-from layerscope_server.store.snapshot import open_snapshot
+from tests.selections import selected
 
 
-def of(source, **options):
-    """Of a recording, a file or bytes."""
-    if isinstance(source, bytes):
-        with tempfile.NamedTemporaryFile(buffering=0) as file:
-            file.write(source)
-            return of(Path(file.name), **options)
-    with open_snapshot(source, opener=open_file) as snapshot:
-        return dataclasses.asdict(build_report(snapshot, **options))
+def of(sources, by="layer", exact=True, **conditions):
+    with selected(sources, **conditions) as selection:
+        return dataclasses.asdict(build_report(selection, Grouping(by), exact=exact))
 
 
 def layers(report, field="total_ns"):

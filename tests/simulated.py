@@ -9,23 +9,26 @@ from layerscope_server.diff.compute import Run, compare
 from layerscope_server.diff.model import Outcome, Verdict
 from layerscope_server.diff.runs import network_run, usable_inferences
 from layerscope_server.explain.shifts import stretches
-from layerscope_server.query.inferences import Series
-from layerscope_server.report import model
+from layerscope_server.query.definitions import DeclaredLayer
+from layerscope_server.query.grouping import BY_LAYER
+from layerscope_server.query.inferences import InferenceSeries
 from tests.planted import GAP_NS, noisy
 
 _NUMBERS = itertools.count()
 
 
 def as_run(times):
-    """What `summarise` makes of `planted.record(times)`."""
+    """What `read_run` makes of `planted.record(times)`."""
     count, width = times.shape
     unknown = dict.fromkeys(("backend", "op", "shapes", "parent"))
-    layers = [model.Layer(id=i, name=f"layer{i}", inputs=[i - 1][:i], **unknown) for i in range(width)]
+    layers = [DeclaredLayer(id=i, network=0, name=f"layer{i}", inputs=[i - 1][:i], **unknown) for i in range(width)]
     durations, no = times.sum(axis=1) + GAP_NS * (width + 1), np.zeros(count, bool)
-    series = Series(model.Network(id=0, name="net", layers=layers), np.arange(count), None, durations, no, ~no)
-    used = usable_inferences(series, None, [])
+    series = InferenceSeries(0, "net", layers, np.arange(count), None, durations, no, ~no)
+    used = usable_inferences(series, np.arange(count), True, [])
     found = {(i, False): (np.arange(len(used)), times[used, i]) for i in range(width)}
-    return Run(f"run {next(_NUMBERS)}", "", [network_run(series, used, used, found, {})], None, [])
+    return Run(
+        f"run {next(_NUMBERS)}", "", [network_run(series, used, used, found, {}, BY_LAYER)], None, [], {0: "net"}
+    )
 
 
 def diff_rates(trials, runs=(1, 1), seed=0, relative=False, **conditions):

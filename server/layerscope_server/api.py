@@ -11,11 +11,10 @@ import duckdb
 import platformdirs
 
 from layerscope_server.errors import InputError
-from layerscope_server.importers.files import open_file
-from layerscope_server.query.public_views import open_catalog, open_store
-from layerscope_server.sources.finding import find_source
+from layerscope_server.query.public_views import open_public_views
+from layerscope_server.sources.finding import Source, find_sources
+from layerscope_server.sources.opening import open_sources, open_store
 from layerscope_server.store.folder import Store
-from layerscope_server.store.snapshot import open_snapshot
 
 __all__ = ["InputError", "Views"]
 
@@ -29,11 +28,13 @@ class Views:
     def __init__(self, *sources: str | os.PathLike[str], store: str | os.PathLike[str] | None = None) -> None:
         folder = store or os.environ.get("LAYERSCOPE_STORE") or platformdirs.user_data_path("layerscope")
         recordings = Store(Path(folder).expanduser().absolute())
-        found = (find_source(recordings, s) if isinstance(s, str) else Path(s) for s in sources)
+        found: list[Source] = []
+        for source in sources:
+            found += find_sources(recordings, source) if isinstance(source, str) else [Path(source)]
         with contextlib.ExitStack() as stack:
-            snapshots = [stack.enter_context(open_snapshot(each, opener=open_file)) for each in dict.fromkeys(found)]
+            snapshots = stack.enter_context(open_sources(list(dict.fromkeys(found))))
             snapshots = snapshots or stack.enter_context(open_store(recordings, warnings.warn))
-            self.connection: duckdb.DuckDBPyConnection = stack.enter_context(open_catalog(snapshots))
+            self.connection: duckdb.DuckDBPyConnection = stack.enter_context(open_public_views(snapshots))
             self.recordings = self.connection.view("recordings")
             self.networks = self.connection.view("networks")
             self.layers = self.connection.view("layers")

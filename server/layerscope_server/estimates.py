@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layerscope_server.query.inferences import Array
+from layerscope_server.query.durations import Array
 
 CONFIDENCE = 0.99
 FEWEST = 10

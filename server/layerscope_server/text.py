@@ -1,5 +1,7 @@
 """Names and numbers as people read them."""
 
+from collections.abc import Iterable
+
 ARMNN_OPTIONS = (
     "For Arm NN, set both m_EnableProfiling and m_TimelineEnabled in CreationOptions::m_ProfilingOptions; "
     "ExecuteNetwork calls them --enable-external-profiling and --timeline-profiling."
@@ -19,6 +21,15 @@ def spreadsheet_text(cell: str) -> str:
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
 
+def inner_title(network: str) -> str:
+    """The row for a network that ran inside another."""
+    return f"(network {network})"
+
+
+def each_once(texts: Iterable[str]) -> str:
+    return ", ".join(dict.fromkeys(filter(None, texts)))
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
@@ -27,6 +38,10 @@ def duration(nanoseconds: float) -> str:
     if nanoseconds < 999.5:
         return f"{nanoseconds:.0f} ns"
     return _scaled(nanoseconds / 1000, ("us", "ms", "s"))
+
+
+def signed(nanoseconds: int) -> str:
+    return f"{'-' if nanoseconds < 0 else '+'}{duration(abs(nanoseconds))}"
 
 
 def size(count: int) -> str:

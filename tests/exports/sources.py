@@ -1,15 +1,12 @@
 """Recordings to export, and the exporting of them."""
 
-import contextlib
-import tempfile
 from pathlib import Path
 
-from layerscope_server.exports import Selection, export
-from layerscope_server.importers.files import open_file
+from layerscope_server.exports import export
 from layerscope_server.store.appender import Appender
 from layerscope_server.store.indexing import index_next
 from layerscope_server.store.manifest import Manifest
-from layerscope_server.store.snapshot import open_snapshot
+from tests.selections import selected
 from tests.streams import Stream
 
 PROFILES = Path(__file__).parents[1] / "data/profiles"
@@ -26,21 +23,10 @@ class _Pipe:
         self.pieces.append(data)
 
 
-@contextlib.contextmanager
-def snapshot_of(source):
-    """Of a recording, a file or bytes."""
-    with contextlib.ExitStack() as stack:
-        if isinstance(source, bytes):
-            file = stack.enter_context(tempfile.NamedTemporaryFile(buffering=0))
-            file.write(source)
-            source = Path(file.name)
-        yield stack.enter_context(open_snapshot(source, opener=open_file))
-
-
-def exported(source, format_, **selection):
+def exported(source, format_, **conditions):
     pipe = _Pipe()
-    with snapshot_of(source) as snapshot:
-        export(snapshot, format_, pipe, Selection(**selection))
+    with selected(source, **conditions) as selection:
+        export(selection, format_, pipe)
     return b"".join(pipe.pieces)
 
 

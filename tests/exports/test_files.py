@@ -19,8 +19,9 @@ from layerscope_server.errors import InputError
 from layerscope_server.exports import FORMATS, export
 from layerscope_server.text import printable
 from tests import captures, reports
-from tests.exports.sources import PROFILES, exported, snapshot_of, start_recording, two_networks
+from tests.exports.sources import PROFILES, exported, start_recording, two_networks
 from tests.program import run
+from tests.selections import selected
 from tests.server.test_formats import HOSTILE
 from tests.streams import Stream
 
@@ -36,10 +37,11 @@ def table(source, **selection):
         ({"first": 2, "last": 3, "network": "network 1"}, [2000, 3000], True),
         ({"first": 5}, [5000, 5500], False),
         ({"network": "network 2"}, [1500, 2500, 3500, 4500, 5500], True),
-        ({"network": 0, "end_ns": 2000}, [1000], False),
-        ({"start_ns": 2099, "end_ns": 2501}, [2000, 2500], True),
-        ({"start_ns": 2100, "end_ns": 2500}, [], True),
-        ({"start_ns": 4050, "relative": True}, [5000, 5500], False),
+        ({"network": 0, "until_ns": 1000}, [1000], False),
+        ({"since_ns": 1099, "until_ns": 1501}, [2000, 2500], True),
+        ({"since_ns": 1100, "until_ns": 1500}, [], True),
+        ({"since_ns": 4050}, [5000, 5500], False),
+        ({"warmup": 4}, [5000, 5500], True),
     ],
 )
 def test_a_selection_has_whole_inferences_and_what_ran_meanwhile(selection, starts, idle):
@@ -53,8 +55,8 @@ def test_a_selection_has_whole_inferences_and_what_ran_meanwhile(selection, star
     ("selection", "cause"),
     [
         ({"first": 6}, "the highest is 5"),
-        ({"network": "x"}, "no network 'x' among the 2 networks: 'network 1', 'network 2'"),
-        ({"start_ns": 10**30}, "no span in that range; its spans cover 4.60 us"),
+        ({"network": "x"}, r"no network 'x'; there are network 1 \(id 0\), network 2 \(id \d+\)"),
+        ({"since_ns": 10**30}, "no span in that range; its spans cover 4.60 us"),
     ],
 )
 def test_an_empty_selection_is_refused(selection, cause):
@@ -83,8 +85,8 @@ def test_a_reader_that_goes_away_ends_the_export(small_batches):
                 raise BrokenPipeError
 
     threads = threading.active_count()
-    with snapshot_of(captures.path("20.08/lossy")) as snapshot, pytest.raises(BrokenPipeError):
-        export(snapshot, "csv", Gone())
+    with selected(captures.path("20.08/lossy")) as selection, pytest.raises(BrokenPipeError):
+        export(selection, "csv", Gone())
     assert threading.active_count() == threads
 
 
@@ -181,9 +183,9 @@ def test_any_name_comes_through_every_format(processor, tmp_path_factory, names)
             for number, layer in enumerate(layers):
                 layer.record(10 * number, 10 * number + 5)
     files = {format_: io.BytesIO() for format_ in FORMATS}
-    with snapshot_of(path) as snapshot:
+    with selected(path) as selection:
         for format_, file in files.items():
-            export(snapshot, format_, file)
+            export(selection, format_, file)
     data = {format_: file.getvalue() for format_, file in files.items()}
 
     for format_ in "perfetto", "chrome":

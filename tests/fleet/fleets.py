@@ -1,5 +1,6 @@
 """Recordings with known times, and archives and fleet reports made in this process."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -9,13 +10,16 @@ from layerscope_server.archive.inventory import Inventory
 from layerscope_server.archive.location import parse_location
 from layerscope_server.archive.storage import open_storage
 from layerscope_server.archive.writer import Archiver
-from layerscope_server.fleet.compute import build_report
-from layerscope_server.fleet.scope import Scope
-from layerscope_server.query.engine import open_engine
-from layerscope_server.sources.terms import Selection
+from layerscope_server.fleet.compute import build_fleet_report
+from layerscope_server.query.clickhouse_engine import open_clickhouse
+from layerscope_server.query.database import open_engine
+from layerscope_server.query.grouping import Grouping
+from layerscope_server.sources.terms import Terms
 from layerscope_server.store.appender import Appender
 from layerscope_server.store.indexing import compress_next, index_next
 from layerscope_server.store.manifest import Ending, Manifest
+from layerscope_server.upkeep import archiving
+from tests.selections import selected
 from tests.streams import Stream
 
 NAMES = ("in", "conv", "relu", "out")
@@ -75,17 +79,20 @@ def _storage(url, _settings):
     return open_storage(parse_location(url))
 
 
-def archive(store, url):
-    """How many pieces it sent."""
+def archive(store, url, summaries=False):
+    """How many pieces it sent. Without `summaries`, it sends only those that the store has."""
     archiver = Archiver(storage(url))
-    return sum(archiver.send(recording).pieces for recording in store.recordings())
+    send = functools.partial(archiving.send, archiver) if summaries else archiver.send
+    return sum(send(recording).pieces for recording in store.recordings())
 
 
-def fleet(url, *terms, group_by=(), engine=None, cluster=None, warmup=0, by="layer"):
-    inventory, selection = Inventory(storage(url)), Selection.parse(*terms)
-    with open_engine(inventory.storage, engine, cluster) as opened:
-        scope = Scope(inventory, opened, selection.find(inventory), group_by, warmup)
-        return dataclasses.asdict(build_report(scope, selection, by))
+def fleet(url, *terms, group_by=(), engine=None, by="layer", exact=True, **conditions):
+    parsed = Terms.parse(*terms)
+    with contextlib.ExitStack() as stack:
+        selection = stack.enter_context(selected(parsed.in_inventory(Inventory(storage(url))), **conditions))
+        opener = stack.enter_context(open_clickhouse(storage(url), engine, None)).session if engine else open_engine
+        about = {"archive": url, "terms": parsed.text, "exact": exact, "open_engine": opener}
+        return dataclasses.asdict(build_fleet_report(selection, Grouping(by, group_by), **about))
 
 
 def inferences(url, *terms):

@@ -19,9 +19,9 @@ from layerscope_server.archive.reader import find_archived
 from layerscope_server.archive.storage import Folder, StorageError
 from layerscope_server.archive.writer import Archiver
 from layerscope_server.errors import InputError
+from layerscope_server.sources.opening import open_stream
 from layerscope_server.store import pruning
 from layerscope_server.store.appender import Appender
-from layerscope_server.store.captures import open_capture
 from layerscope_server.store.folder import Store
 from layerscope_server.store.manifest import Ending, Manifest
 from tests import reports
@@ -65,7 +65,7 @@ def test_an_archived_recording_reads_as_it_did_in_the_store(store, url):
     assert (archive(store, url), archive(store, url)) == (3, 0)
     assert reports.of(find_archived(f"{url}/{recording.id[:3]}")) == reports.of(recording)
     assert find_archived(f"{url}/latest") == find_archived(f"{url}/{recording.id}")
-    with open_capture(find_archived(f"{url}/latest")) as capture:
+    with open_stream(find_archived(f"{url}/latest")) as capture:
         assert b"".join(capture.chunks()) == b"".join(THREE)
     assert len(fleet(url, "host=a/b\n'\udcff", r"any=../\*\,x=%00")["recordings"]) == 1
 

@@ -13,14 +13,15 @@ import pytest
 from layerscope_server.api import Views
 from layerscope_server.archive.location import parse_location
 from layerscope_server.archive.reader import find_archived
+from layerscope_server.diff import compute as diffing
 from layerscope_server.errors import InputError
-from layerscope_server.fleet import sides
 from layerscope_server.query import clickhouse_engine as clickhouse
-from layerscope_server.sources.terms import Selection
+from layerscope_server.sources.terms import Terms
 from layerscope_server.store.importing import import_capture
 from tests import captures, reports
 from tests.fleet.fleets import archive, fleet, record, segments, steady, storage
 from tests.fleet.seaweed import KEY, SECRET
+from tests.planted import summarised
 from tests.program import report, run
 
 
@@ -72,9 +73,10 @@ def test_diff_takes_two_selections(store, folder, monkeypatch):
     assert (len(diff["base"]), len(diff["new"])) == (3, 3)
     assert "give --from" in run("diff", "model=v3", "model=v4", status=2).stderr
 
-    monkeypatch.setattr(sides, "MOST_RUNS", 2)
-    runs, count = sides.selected_runs(parse_location(folder), "date=2026-03-02", 0)
-    assert (count, [each.networks[0].inference.inferences for each in runs]) == (6, [20, 20])
+    monkeypatch.setattr(diffing, "MOST_RUNS", 2)
+    found = Terms.parse("date=2026-03-02").in_archive(parse_location(folder))
+    runs = [summarised(source, warmup=0) for source in diffing.sample_of(found)]
+    assert (len(found), [each.networks[0].inference.inferences for each in runs]) == (6, [20, 20])
 
 
 def test_csv(releases):
@@ -96,9 +98,9 @@ def test_csv(releases):
         (lambda: parse_location("s3://key:hun/ter2@bucket/x"), "only a bucket and a prefix"),
         (lambda: find_archived("s3://bucket/prefix"), "a slash and an id"),
         (lambda: find_archived("s3://abc"), "a slash and an id"),
-        (lambda: Selection.parse("v3"), "not KEY=VALUE"),
-        (lambda: Selection.parse("date=yesterday.."), "not a date"),
-        (lambda: Selection.parse("a b=c"), "nor a tag's name"),
+        (lambda: Terms.parse("v3"), "not KEY=VALUE"),
+        (lambda: Terms.parse("date=yesterday.."), "not a date"),
+        (lambda: Terms.parse("a b=c"), "nor a tag's name"),
     ],
 )
 def test_bad_addresses_and_selections(attempt, cause):

@@ -11,7 +11,7 @@ from layerscope_server.archive.inventory import Inventory
 from layerscope_server.errors import InputError
 from layerscope_server.fleet.outliers import unusual
 from layerscope_server.importers.files import open_file
-from layerscope_server.sources.terms import Selection
+from layerscope_server.sources.terms import Terms
 from layerscope_server.store.importing import import_capture
 from tests import captures, reports
 from tests.fleet.fleets import NAMES, archive, fleet, record, segments, steady, storage
@@ -153,7 +153,7 @@ def devices(store):
 
 def test_filters_groups_and_outliers(devices, folder):
     def selected(terms):
-        return sum(2 * len(entry.pieces) for entry in Selection.parse(terms).find(Inventory(storage(folder))))
+        return sum(2 * len(each.entry.pieces) for each in Terms.parse(terms).in_inventory(Inventory(storage(folder))))
 
     archive(devices, folder)
     counts = {

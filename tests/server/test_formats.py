@@ -9,14 +9,12 @@ import pytest
 from markdown_it import MarkdownIt
 
 from layerscope_server import text
-from layerscope_server.render import as_json
-from layerscope_server.render import markdown as as_markdown
+from layerscope_server.render import answer
 from layerscope_server.render import packets as packet_dump
-from layerscope_server.render import table as as_table
-from layerscope_server.report import rows as as_csv
 from layerscope_server.report.compute import build_report
-from layerscope_server.store.snapshot import open_snapshot
+from layerscope_server.report.outline import present
 from tests import captures
+from tests.selections import selected
 from tests.streams import Stream
 
 HOSTILE = [
@@ -32,10 +30,10 @@ HOSTILE = [
 ]
 
 
-def written(writer, path, file=None):
+def written(format_, path, file=None):
     file = file or io.StringIO()
-    with open_snapshot(path) as snapshot:
-        writer.write([build_report(snapshot)], file)
+    with selected(path) as selection:
+        answer.write([present(build_report(selection))], format_, file)
     return file.getvalue()
 
 
@@ -49,7 +47,7 @@ def hostile(tmp_path):
 
 
 def test_table_ranks_by_self_time_and_accounts_for_the_rest():
-    lines = written(as_table, captures.path("20.08/conv3")).splitlines()
+    lines = written("table", captures.path("20.08/conv3")).splitlines()
     assert lines[4] == "3 inferences in 1.51 ms"
     assert lines[5].startswith("first ")
     assert lines[6].split() == ["Layer", "Backend", "Share", "Self", "Count", "p50", "p99"]
@@ -67,7 +65,7 @@ def test_table_ranks_by_self_time_and_accounts_for_the_rest():
 
 
 def test_table_shows_loss_and_the_time_of_unknown_layers():
-    table = written(as_table, captures.path("20.08/late_ack"))
+    table = written("table", captures.path("20.08/late_ack"))
     assert "12 executions of an unknown layer" in table
     assert re.search(r"executions +1\.81 ms", table)
 
@@ -79,36 +77,36 @@ def test_table_fits_a_terminal_and_keeps_its_figures(monkeypatch):
 
     monkeypatch.setenv("COLUMNS", "80")
     monkeypatch.setenv("TERM", "xterm")
-    coloured = written(as_table, captures.path("20.08/names"), Terminal())
+    coloured = written("table", captures.path("20.08/names"), Terminal())
     lines = re.sub(r"\x1b\[[0-9;]*m", "", coloured).splitlines()
     assert max(map(len, lines)) == 80
     assert "".join(lines).partition("Backend")[2].count("x") == 300 + 1  # and the one in \x7f
     monkeypatch.setenv("NO_COLOR", "1")
     assert "\x1b[36m" in coloured
-    assert "\x1b[36m" not in written(as_table, captures.path("20.08/names"), Terminal())
+    assert "\x1b[36m" not in written("table", captures.path("20.08/names"), Terminal())
 
 
 def test_terminal_output_holds_no_control_characters(hostile):
-    table = written(as_table, hostile)
+    table = written("table", hostile)
     for output in table, "".join(packet_dump.text_lines([hostile.read_bytes()])):
         assert output.replace("\n", "").isprintable()
     assert all(text.printable(name) in table for name in HOSTILE)
 
 
 def test_json_has_names_exactly(hostile):
-    output = written(as_json, hostile)
+    output = written("json", hostile)
     assert [layer["name"] for layer in json.loads(output)["networks"][0]["layers"]] == HOSTILE
     assert output.isascii()
 
 
 def test_csv_has_no_formula(hostile):
-    rows = [row for row in csv.DictReader(io.StringIO(written(as_csv, hostile))) if row["kind"] == "layer"]
+    rows = [row for row in csv.DictReader(io.StringIO(written("csv", hostile))) if row["kind"] == "layer"]
     assert [row["name"] for row in rows] == [f"'{name}" for name in HOSTILE[:3]] + [*map(text.printable, HOSTILE[3:])]
     assert [int(row["total_ns"]) for row in rows] == list(range(len(HOSTILE), 0, -1))
 
 
 def test_markdown_renders_names_as_text(hostile):
-    tokens = MarkdownIt("commonmark").enable(["table", "strikethrough"]).parse(written(as_markdown, hostile))
+    tokens = MarkdownIt("commonmark").enable(["table", "strikethrough"]).parse(written("markdown", hostile))
     inlines = [token.children for token in tokens if token.type == "inline"]
     assert {child.type for children in inlines for child in children} == {"text"}
     cells = ["".join(child.content for child in children) for children in inlines]

@@ -10,13 +10,13 @@ import trio
 
 from layerscope_server.store.appender import Appender
 from layerscope_server.store.manifest import Manifest
-from layerscope_server.store.snapshot import open_snapshot
 from layerscope_server.viewer import tracks
 from layerscope_server.viewer.messages import Question
 from layerscope_server.viewer.page_json import encode
 from layerscope_server.viewer.pages import open_pages
 from layerscope_server.viewer.questions import Asker
 from tests import program
+from tests.selections import selected
 from tests.streams import Stream
 from tests.viewer import recordings
 from tests.viewer.browser import Viewer
@@ -64,7 +64,7 @@ def test_finding_a_span(viewer, shown):
 
 def pages_of(stream, tmp_path, question):
     (path := tmp_path / "capture.bin").write_bytes(stream.take())
-    with open_snapshot(path) as snapshot, open_pages(snapshot) as pages:
+    with selected(path) as selection, open_pages(selection) as pages:
         return question(pages)
 
 

@@ -7,11 +7,11 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from layerscope_server.importers.files import open_file
-from layerscope_server.store.snapshot import open_snapshot
+from layerscope_server.query.grouping import Grouping
 from layerscope_server.text import printable
-from layerscope_server.viewer import offline as as_html
+from layerscope_server.viewer import offline
 from tests import captures, program
+from tests.selections import selected
 from tests.viewer.browser import Viewer, column, figures, settle, visit
 from tests.viewer.recordings import MARKUP, PERIOD, SLOW
 
@@ -245,10 +245,10 @@ def test_the_offline_file(page, viewer, shown, tmp_path):
 def test_an_offline_file_of_several_recordings_with_options(page, tmp_path):
     reports, names = [], captures.path("20.08/names")
     for source in names, captures.FOLDER.parent / "profiles/ort-1.32.0-2runs.json":
-        with open_snapshot(source, opener=open_file) as snapshot:
-            reports.append(as_html.illustrate(snapshot, warmup=1, by="backend"))
+        with selected(source, warmup=1) as selection:
+            reports.append(offline.offline_report(selection, Grouping("backend"), exact=True))
     with (path := tmp_path / "report.html").open("w") as file:
-        as_html.write(reports, file)
+        offline.write(reports, file)
     assert str(captures.FOLDER.parent) not in path.read_text()
     visit(page, path.as_uri())
     page.get_by_role("link", name="driver").click()

@@ -1,6 +1,7 @@
 """What an archive holds, from its commits alone."""
 
 import bisect
+import itertools
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -8,6 +9,8 @@ from dataclasses import dataclass
 from layerscope_server.archive.layout import COMMITS, FORMAT, ROOT, Commit, Piece
 from layerscope_server.archive.storage import Storage, in_parallel
 from layerscope_server.errors import InputError
+from layerscope_server.store.manifest import Manifest
+from layerscope_server.timeline.summary import Summary
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,8 +30,22 @@ class Entry:
     def id(self) -> str:
         return self.pieces[0].id
 
+    @property
+    def manifest(self) -> Manifest:
+        return self.head.manifest
+
+    @property
+    def summary(self) -> Summary:
+        return self.head.summary
+
+    @property
+    def is_unbroken(self) -> bool:
+        return sum(piece.end - piece.start for piece in self.pieces) == self.pieces[-1].end - self.pieces[0].start
+
 
 class Inventory:
+    """Lists an archive's days, pieces and recordings."""
+
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
 
@@ -46,7 +63,9 @@ class Inventory:
 
     def pieces(self, dates: Iterable[str], start_of_name: str = "") -> list[Piece]:
         prefixes = (f"{COMMITS}date={date}/recording={start_of_name}" for date in dates)
-        keys = (key for listed in in_parallel(self.storage.keys, prefixes) for key in listed)
+        keys = (
+            key for listed in in_parallel(self.storage.keys, prefixes, remote=self.storage.remote) for key in listed
+        )
         return [piece for piece in map(Piece.parse, keys) if piece]
 
     def commit(self, piece: Piece) -> Commit:
@@ -58,7 +77,7 @@ class Inventory:
         for piece in pieces:
             by_name.setdefault(piece.recording, []).append(piece)
         chains = [chain(own) for name, own in sorted(by_name.items()) if wanted(name)]
-        return list(in_parallel(lambda own: Entry(own, self.commit(own[-1])), chains))
+        return list(in_parallel(lambda own: Entry(own, self.commit(own[-1])), chains, remote=self.storage.remote))
 
     def spans_in(self, entry: Entry) -> int:
         """Two requests for each unbroken run of pieces, or none if the recording is whole."""
@@ -78,7 +97,10 @@ def chain(pieces: Iterable[Piece]) -> list[Piece]:
 
     Two collectors may have cut the same stream in different places. Of equal pieces, the latest revision counts.
     """
-    latest = {(piece.start, piece.end): piece for piece in sorted(pieces)}
+    pieces = sorted(pieces)
+    if all(earlier.end <= later.start for earlier, later in itertools.pairwise(pieces)):
+        return pieces
+    latest = {(piece.start, piece.end): piece for piece in pieces}
     ordered = sorted(latest.values(), key=lambda piece: (piece.end, piece.revision, piece.start))
     ends = [piece.end for piece in ordered]
     before = [bisect.bisect_right(ends, piece.start) for piece in ordered]

@@ -10,11 +10,12 @@ import hashlib
 import json
 import re
 from dataclasses import dataclass
-from types import UnionType
-from typing import Any, NamedTuple, get_origin
+from typing import NamedTuple
 
 from layerscope_server.errors import InputError
+from layerscope_server.fields import known_fields
 from layerscope_server.store.manifest import Manifest
+from layerscope_server.store.recording import LAYER_SUMMARY_VERSION
 from layerscope_server.timeline.summary import Summary
 
 FORMAT = 1
@@ -77,6 +78,15 @@ class Piece(NamedTuple):
     def original(self) -> str:
         return self._key("captures", "original.zst")
 
+    @property
+    def layer_summary(self) -> str:
+        return self._key("summaries", f"{self._range}.v{LAYER_SUMMARY_VERSION}.zst")
+
+    @property
+    def day_summary(self) -> str:
+        """The roll-up of this piece's day so far. It is replaced as the day goes on, and lists its pieces."""
+        return self._key("summaries", f"day.v{LAYER_SUMMARY_VERSION}.zst")
+
     def table(self, name: str) -> str:
         return self._key(name, f"{self._range}.parquet")
 
@@ -115,20 +125,10 @@ class Commit:
             if not all(map(_DIGEST.fullmatch, definitions.values())):
                 raise ValueError("a digest is not 32 hex digits")
             return cls(
-                manifest=_known(Manifest, saved["manifest"]),
-                before=_known(Summary, saved["before"]),
-                summary=_known(Summary, saved["summary"]),
+                manifest=known_fields(Manifest, saved["manifest"]),
+                before=known_fields(Summary, saved["before"]),
+                summary=known_fields(Summary, saved["summary"]),
                 definitions=definitions,
             )
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise InputError(f"{where} is damaged: {type(error).__name__}: {error}") from None
-
-
-def _known(kind: Any, saved: dict[str, Any]) -> Any:
-    """A later release may add fields."""
-    fields = {field.name: field.type for field in dataclasses.fields(kind) if field.name in saved}
-    for name, declared in fields.items():
-        wanted = declared if isinstance(declared, type | UnionType) else get_origin(declared)
-        if wanted in (int, str, list, dict, int | None, str | None) and not isinstance(saved[name], wanted):
-            raise TypeError(f"{name} is of the wrong type")
-    return kind(**{name: saved[name] for name in fields})

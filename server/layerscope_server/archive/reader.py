@@ -1,62 +1,40 @@
-"""Opens an archived recording as if it were in a store."""
+"""Reads an archived recording: as a snapshot, which fetches only the files that a question needs, or as a capture."""
 
-import atexit
 import dataclasses
-import shutil
-import tempfile
+import io
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from layerscope_server.archive import layout
 from layerscope_server.archive.inventory import Entry, Inventory
+from layerscope_server.archive.layout import Piece
 from layerscope_server.archive.location import parse_location
-from layerscope_server.archive.storage import in_parallel, open_storage
+from layerscope_server.archive.storage import MissingError, Storage, open_storage
 from layerscope_server.errors import InputError
-from layerscope_server.store.files import write_json
+from layerscope_server.store.captures import Capture
+from layerscope_server.store.compression import zstd
 from layerscope_server.store.folder import LATEST
-from layerscope_server.store.manifest import Manifest
-from layerscope_server.store.recording import COMPRESSED, Part, Recording
-from layerscope_server.text import plural
+from layerscope_server.store.snapshot import Snapshot
 from layerscope_server.timeline.summary import Summary
-
-_opened: dict[object, Recording] = {}
-"""So that a command which is given one recording twice can tell."""
 
 
 @dataclass(frozen=True, slots=True)
-class ArchivedRecording(Recording):
-    """A temporary folder that fills as it is read: a report fetches no capture, and `dump` no table."""
+class Archived:
+    """A recording in an archive, or some days of it."""
 
-    _inventory: Inventory = field(compare=False)
-    _entry: Entry = field(compare=False)
+    url: str
+    dates: tuple[str, str] | None
+    """Its first and last day, if it was selected by date."""
+    inventory: Inventory = field(compare=False)
+    entry: Entry = field(compare=False)
 
-    def manifest(self) -> Manifest:
-        return Manifest.read(self.manifest_path)
-
-    def segments(self, *suffixes: str) -> list[int]:
-        return [piece.start for piece in self._entry.pieces if COMPRESSED in (suffixes or [COMPRESSED])]
-
-    def segment_path(self, offset: int, suffix: str) -> Path:
-        path = Recording.segment_path(self, offset, suffix)
-        for piece in self._entry.pieces if suffix == COMPRESSED and not path.exists() else ():
-            if piece.start == offset:
-                self._inventory.storage.fetch(piece.capture, path)
-        return path
-
-    def parts(self) -> list[Part]:
-        pieces, wanted = self._entry.pieces, dict[Path, str]()
-        parts = [Part(self.part_path(piece.start, piece.end), piece.start, piece.end) for piece in pieces]
-        for piece, part in zip(pieces, parts, strict=True):
-            part.path.mkdir(parents=True, exist_ok=True)
-            wanted |= {part.path / f"{name}.parquet": piece.table(name) for name in layout.GROWING}
-        for name, digest in self._entry.head.definitions.items():
-            wanted[parts[-1].path / f"{name}.parquet"] = pieces[-1].definitions(name, digest)
-        absent = [path for path in wanted if not path.exists()]
-        list(in_parallel(lambda path: self._inventory.storage.fetch(wanted[path], path), absent))
-        return parts
+    @classmethod
+    def of(cls, inventory: Inventory, entry: Entry, *, by_date: bool = False) -> "Archived":
+        dates = (entry.pieces[0].date, entry.pieces[-1].date) if by_date else None
+        return cls(f"{inventory.storage.location}/{entry.name}", dates, inventory, entry)
 
 
-def find_archived(url: str) -> Recording:
+def find_archived(url: str) -> Archived:
     """`url` is an archive's, then a slash, then an id, the start of one, or `latest`."""
     archive, _, name = url.rpartition("/")
     if name != LATEST and (not name or name.strip("0123456789abcdef-") or archive.endswith("/")):
@@ -72,11 +50,7 @@ def find_archived(url: str) -> Recording:
     if len(names) > 1:
         raise InputError(f"{name!r} starts {len(names)} ids ({', '.join(names[:4])}); give more of the one you mean")
     [entry] = inventory.entries(found)
-    if (key := (location, *entry.pieces)) not in _opened:
-        scratch = Path(tempfile.mkdtemp(prefix="layerscope-"))
-        atexit.register(shutil.rmtree, scratch, ignore_errors=True)
-        _opened[key] = open_archived(inventory, entry, scratch)
-    return _opened[key]
+    return Archived.of(inventory, entry)
 
 
 def _latest(inventory: Inventory, dates: list[str]) -> str:
@@ -87,24 +61,87 @@ def _latest(inventory: Inventory, dates: list[str]) -> str:
     raise InputError(f"there are no recordings in {inventory.storage.location}")
 
 
-def open_archived(inventory: Inventory, entry: Entry, scratch: Path) -> Recording:
-    recording = ArchivedRecording(scratch / entry.id, inventory, entry)
-    first, last = entry.pieces[0], entry.pieces[-1]
-    held, summary, notes = inventory.spans_in(entry), entry.head.summary, list(entry.head.manifest.notes)
-    recording.capture.mkdir(parents=True)
-    if first.start:
-        before = inventory.commit(first).before
-        _write_summary(recording.base_path(first.start), before)
-        held += before.spans
-    if held != summary.spans:
-        notes.append(f"The archive lacks pieces from the middle, with {plural(summary.spans - held, 'span')}.")
-    if entry.head.manifest.ending is None:
-        notes.append("The recording was still running when its last piece was archived.")
-    _write_summary(recording.part_path(last.start, last.end), dataclasses.replace(summary, spans=held))
-    dataclasses.replace(entry.head.manifest, notes=notes).write(recording.manifest_path, durably=False)
-    return recording
+@dataclass(frozen=True, slots=True)
+class Downloads:
+    """What has been fetched for one question. Recordings share the definitions that have the same digest."""
+
+    folder: Path
+    definitions: dict[str, Path] = field(default_factory=dict)
 
 
-def _write_summary(folder: Path, summary: Summary) -> None:
-    folder.mkdir(parents=True)
-    write_json(folder / "summary.json", dataclasses.asdict(summary), durably=False)
+@dataclass(frozen=True, slots=True)
+class ArchivedIndex:
+    """The derived files of some pieces. Without the last two fields, it serves only their summaries."""
+
+    storage: Storage
+    parts: Sequence[Piece]
+    digests: dict[str, str] = field(default_factory=dict)
+    downloads: Downloads = field(default_factory=lambda: Downloads(Path()))
+
+    @property
+    def remote(self) -> bool:
+        return self.storage.remote
+
+    def table(self, name: str, part: int) -> Path:
+        return self.storage.local_file(self.parts[part].table(name), self.downloads.folder)
+
+    def definitions(self, name: str) -> Path:
+        digest, known = self.digests[name], self.downloads.definitions
+        if digest not in known:
+            known[digest] = self.storage.local_file(self.parts[-1].definitions(name, digest), self.downloads.folder)
+        return known[digest]
+
+    def layer_summaries(self, part: int) -> Iterator[bytes]:
+        piece = self.parts[part]
+        opens_a_day = part == 0 or self.parts[part - 1].date != piece.date
+        has_company = part + 1 < len(self.parts) and self.parts[part + 1].date == piece.date
+        for key in [piece.day_summary, piece.layer_summary] if opens_a_day and has_company else [piece.layer_summary]:
+            try:
+                yield self.storage.get(key)
+            except MissingError:
+                continue
+
+    def unreadable(self, cause: str) -> InputError:
+        return InputError(f"cannot read {self.storage.location}: {cause.replace(f'{self.downloads.folder}/', '')}")
+
+
+def archived_snapshot(source: Archived, downloads: Downloads) -> Snapshot:
+    inventory, entry = source.inventory, source.entry
+    before = inventory.commit(entry.pieces[0]).before if entry.pieces[0].start else Summary()
+    snapshot = Snapshot(
+        entry.id,
+        ArchivedIndex(inventory.storage, entry.pieces, entry.head.definitions, downloads),
+        entry.head.summary,
+        entry.head.manifest,
+        stored=True,
+        pruned=before,
+        url=source.url,
+        cut_by_date=source.dates is not None,
+    )
+    if entry.is_unbroken:
+        return snapshot
+    return dataclasses.replace(snapshot, missing_spans=snapshot.spans - inventory.spans_in(entry))
+
+
+class ArchivedCapture(Capture):
+    """The pieces' segments, as one stream."""
+
+    def __init__(self, source: Archived) -> None:
+        self._storage, self._id = source.inventory.storage, source.entry.id
+        self._pieces, self._position = iter(source.entry.pieces), 0
+        self._segment = io.BytesIO()
+        if start := source.entry.pieces[0].start:
+            raise InputError(f"the first {start} bytes of {self._id} were pruned, and a capture cannot do without them")
+
+    def readinto(self, buffer: memoryview) -> int:
+        while not (count := self._segment.readinto(buffer)):
+            if not (piece := next(self._pieces, None)):
+                return 0
+            if piece.start != self._position:
+                raise InputError(f"recording {self._id} lacks the segment at byte {self._position}")
+            try:
+                self._segment = io.BytesIO(zstd.decompress(self._storage.get(piece.capture)))
+            except zstd.ZstdError as error:
+                raise InputError(f"{self._storage.location}/{piece.capture} is damaged: {error}") from None
+        self._position += count
+        return count

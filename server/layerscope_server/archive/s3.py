@@ -25,11 +25,17 @@ _NO_CREDENTIALS = "there are no credentials: set AWS_ACCESS_KEY_ID and AWS_SECRE
 
 
 class Bucket:
+    remote = True
+
     def __init__(self, location: Location) -> None:
         self.location, self._prefix = location, f"{location.path}/" if location.path else ""
         with self._errors():
             self._session = boto3.Session()
             self._client = self._session.client("s3", config=_CONFIG)
+
+    def __reduce__(self) -> tuple[type["Bucket"], tuple[Location]]:
+        """Another process, such as the viewer's, makes a connection of its own."""
+        return Bucket, (self.location,)
 
     @property
     def http_address(self) -> str:
@@ -51,9 +57,13 @@ class Bucket:
         self._download(key, content)
         return content.getvalue()
 
-    def fetch(self, key: str, target: Path) -> None:
-        with replacing(target, durably=False) as draft, draft.open("wb") as file:
-            self._download(key, file)
+    def local_file(self, key: str, downloads: Path) -> Path:
+        target = downloads / key
+        if not target.exists():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(target, durably=False) as draft, draft.open("wb") as file:
+                self._download(key, file)
+        return target
 
     def keys(self, prefix: str) -> list[str]:
         found = (entry["Key"] for page in self._pages(prefix) for entry in page.get("Contents", ()))

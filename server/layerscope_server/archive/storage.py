@@ -23,16 +23,22 @@ class StorageError(InputError):
     """The archive cannot be reached, or refuses. It says nothing about any one recording."""
 
 
+class MissingError(InputError):
+    """The archive answers, and has no such object."""
+
+
 class Storage(Protocol):
     location: Location
+    remote: bool
+    """Whether reading an object takes a request."""
 
     def put(self, key: str, content: BinaryIO) -> None:
         """The object appears whole or not at all, and is durable when this returns."""
 
     def get(self, key: str) -> bytes: ...
 
-    def fetch(self, key: str, target: Path) -> None:
-        """Make the object readable at `target`."""
+    def local_file(self, key: str, downloads: Path) -> Path:
+        """The object as a file. If it has to be fetched, that is done once, into the folder `downloads`."""
 
     def keys(self, prefix: str) -> list[str]:
         """All that start with `prefix`, which need not end at a slash."""
@@ -49,14 +55,17 @@ def open_storage(location: Location) -> Storage:
     return Bucket(location)
 
 
-def lacks(location: Location, key: str) -> InputError:
-    return InputError(f"{location} is damaged: it lacks {key}")
+def lacks(location: Location, key: str) -> MissingError:
+    return MissingError(f"{location} is damaged: it lacks {key}")
 
 
 def in_parallel(
-    work: Callable[[_Given], _Result], items: Iterable[_Given], at_once: int = REQUESTS
+    work: Callable[[_Given], _Result], items: Iterable[_Given], at_once: int = REQUESTS, *, remote: bool = True
 ) -> Iterator[_Result]:
-    """In order. An error, or Ctrl-C, drops what has not yet begun."""
+    """In order. An error, or Ctrl-C, drops what has not yet begun. Unless it is `remote`, threads would not pay."""
+    if not remote:
+        yield from map(work, items)
+        return
     pool = ThreadPoolExecutor(at_once)
     try:
         yield from pool.map(work, items)
@@ -65,6 +74,8 @@ def in_parallel(
 
 
 class Folder:
+    remote = False
+
     def __init__(self, location: Location) -> None:
         self.location, self._root = location, Path(location.path)
 
@@ -82,9 +93,11 @@ class Folder:
         with self._errors(key):
             return (self._root / key).read_bytes()
 
-    def fetch(self, key: str, target: Path) -> None:
+    def local_file(self, key: str, downloads: Path) -> Path:
+        path = self._root / key
         with self._errors(key):
-            target.symlink_to((self._root / key).resolve(strict=True))
+            path.stat()
+        return path
 
     def keys(self, prefix: str) -> list[str]:
         folder, slash, start = prefix.rpartition("/")

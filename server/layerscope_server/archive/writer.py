@@ -5,6 +5,7 @@ import io
 import math
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
@@ -25,6 +26,8 @@ _CONNECTION = re.compile(r"local .*|.*:\d+")  # any other peer is a file
 
 @dataclass(slots=True)
 class Sent:
+    """How much went to the archive."""
+
     pieces: int = 0
     bytes: int = 0
 
@@ -33,7 +36,7 @@ class Sent:
 
 
 @dataclass(slots=True)
-class _There:
+class _Held:
     """What the archive is known to have of one recording."""
 
     name: str
@@ -53,20 +56,25 @@ class Archiver:
     """Threads may use it at once, each on its own recording. It keeps nothing on disk, so trusts no earlier run."""
 
     def __init__(self, storage: Storage) -> None:
-        self._storage, self._inventory = storage, Inventory(storage)
-        self._there: dict[Recording, _There] = {}
+        self._storage, self.inventory = storage, Inventory(storage)
+        self._there: dict[Recording, _Held] = {}
 
     def look_up(self, recording: Recording) -> None:
         """Ask the archive what it has."""
         if not layout.ID.fullmatch(recording.id):
             raise InputError(f"{recording.path} is not named by an id of 12 hex digits")
         manifest = recording.manifest()
-        there, first = _There(layout.name_of(recording.id, manifest)), _date(manifest.started_unix_ns / 1e9)
+        there, first = _Held(layout.name_of(recording.id, manifest)), _date(manifest.started_unix_ns / 1e9)
         dates = [first]
         if recording.segments() not in ([], [0]) or recording.start:
-            dates += [date for date in self._inventory.dates() if date > first]
-        there.pieces = {(p.start, p.end): p for p in sorted(self._inventory.pieces(dates, there.name))}
+            dates += [date for date in self.inventory.dates() if date > first]
+        there.pieces = {(p.start, p.end): p for p in sorted(self.inventory.pieces(dates, there.name))}
         self._there[recording] = there
+
+    def held(self, recording: Recording) -> list[Piece]:
+        """The pieces that the archive is known to have of it. This makes no request."""
+        there = self._there.get(recording)
+        return chain(there.pieces.values()) if there else []
 
     def keep_only(self, recordings: list[Recording]) -> None:
         self._there = {recording: self._there[recording] for recording in recordings if recording in self._there}
@@ -86,8 +94,16 @@ class Archiver:
         end = parts[-1].end if parts else recording.start
         return math.inf if ended and there.has_ending(end, manifest) else end
 
-    def send(self, recording: Recording, most: float = math.inf) -> Sent:
-        """Up to `most` of the indexed segments that are not there yet, and then how the recording ended."""
+    def send(
+        self,
+        recording: Recording,
+        most: float = math.inf,
+        summarise_next: Callable[[Recording], bool] = lambda _: False,
+    ) -> Sent:
+        """Up to `most` of the indexed segments that are not there yet, and then how the recording ended.
+
+        A piece goes with its summary by layer, if that exists or `summarise_next` comes to make it.
+        """
         # The manifest is read first: if it has an ending, no segment can follow without a higher revision.
         manifest, sent = recording.manifest(), Sent()
         if manifest.ending is None and not _CONNECTION.fullmatch(manifest.peer):
@@ -101,12 +117,14 @@ class Archiver:
             if not there.has(part.start, part.end):
                 if sent.pieces >= most:
                     return sent
+                while not recording.layer_summary_path(part.start, part.end).exists() and summarise_next(recording):
+                    pass
                 state = manifest if ended and part is parts[-1] else running
                 sent.bytes += self._send_piece(recording, part, previous, state)
                 sent.pieces += 1
         if ended and not there.has_ending(parts[-1].end if parts else recording.start, manifest):
             last = chain(there.pieces.values())[-1]
-            commit = dataclasses.replace(self._inventory.commit(last), manifest=manifest)
+            commit = dataclasses.replace(self.inventory.commit(last), manifest=manifest)
             sent.bytes += self._commit(there, last._replace(revision=layout.revision_of(manifest)), commit)
         return sent
 
@@ -121,6 +139,8 @@ class Archiver:
         files = {piece.capture: capture} | {piece.table(n): part.path / f"{n}.parquet" for n in layout.GROWING}
         if not part.start and (recording.path / ORIGINAL).exists():
             files[piece.original] = recording.path / ORIGINAL
+        if (layer_summary := recording.layer_summary_path(part.start, part.end)).exists():
+            files[piece.layer_summary] = layer_summary
         digests = {}
         for name in layout.DEFINED:
             path = part.path / f"{name}.parquet"
@@ -136,7 +156,7 @@ class Archiver:
         there.definitions = {piece.definitions(name, digest) for name, digest in digests.items()}
         return total + self._commit(there, piece, commit)
 
-    def _commit(self, there: _There, piece: Piece, commit: Commit) -> int:
+    def _commit(self, there: _Held, piece: Piece, commit: Commit) -> int:
         content = commit.encode()
         self._storage.put(piece.commit, io.BytesIO(content))
         there.pieces[piece.start, piece.end] = piece

@@ -9,6 +9,7 @@ import click
 
 from layerscope_server.archive.location import Location
 from layerscope_server.cli.options import archive_option, complete_recording, store_option
+from layerscope_server.cli.output import progress_bar, say
 from layerscope_server.errors import InputError
 from layerscope_server.text import plural
 
@@ -19,8 +20,9 @@ if TYPE_CHECKING:
 @click.command("archive")
 @click.argument("names", metavar="[RECORDING]...", nargs=-1, shell_complete=complete_recording)
 @archive_option("--to", "The archive.", required=True)
+@click.option("--summarise", is_flag=True, help="Copy nothing, but add the summaries that the archive lacks.")
 @store_option
-def command(names: tuple[str, ...], archive: Location, store: "Store") -> None:
+def command(names: tuple[str, ...], archive: Location, summarise: bool, store: "Store") -> None:
     """Copy recordings to an object store or a shared folder.
 
     Without a RECORDING it copies them all, but for what the archive already has. Of a live recording it copies the
@@ -28,10 +30,12 @@ def command(names: tuple[str, ...], archive: Location, store: "Store") -> None:
     """
     from layerscope_server.archive.storage import StorageError, in_parallel, open_storage
     from layerscope_server.archive.writer import Archiver, Sent
-    from layerscope_server.cli.output import progress_bar, say
     from layerscope_server.store.indexing import index_next, recover
     from layerscope_server.store.recording import Recording
+    from layerscope_server.upkeep import archiving
 
+    if summarise:
+        return _summarise(archive, names)
     recordings = list(dict.fromkeys(map(store.find, names))) if names else store.recordings()
     if not recordings:
         return say(f"There are no recordings in {store.path}. Try: layerscope demo")
@@ -43,7 +47,7 @@ def command(names: tuple[str, ...], archive: Location, store: "Store") -> None:
                 recover(recording)
                 while index_next(recording):
                     pass
-            return archiver.send(recording)
+            return archiving.send(archiver, recording)
         except StorageError:
             raise
         except (InputError, OSError) as error:
@@ -67,3 +71,17 @@ def command(names: tuple[str, ...], archive: Location, store: "Store") -> None:
     if failures:
         raise InputError(failures[0] + (f"; nor {len(failures) - 1:,} more" if failures[1:] else ""))
     say(f"Next: layerscope fleet --from {shlex.quote(str(archive))}")
+
+
+def _summarise(archive: Location, names: tuple[str, ...]) -> None:
+    from layerscope_server.archive.reader import find_archived
+    from layerscope_server.sources.terms import Terms
+    from layerscope_server.upkeep.archiving import summarise_archived
+
+    sources = [find_archived(f"{archive}/{name}") for name in names] or Terms.parse().in_archive(archive)
+    made = 0
+    with progress_bar("Summarising") as progress:
+        for done, source in enumerate(sources, 1):
+            made += summarise_archived(source)
+            progress(done, len(sources))
+    say(f"Summarised {plural(made, 'piece')}, in {plural(len(sources), 'recording')}.")

@@ -30,13 +30,12 @@ def command(source: str, format_: str, store: "Store") -> None:
     """
     found = find_source(store, source)
     give_way_to(found)
-    from layerscope_server.importers.files import open_file
     from layerscope_server.render.packets import json_lines, text_lines
-    from layerscope_server.store.captures import open_capture
+    from layerscope_server.sources.opening import open_stream
 
     if format_ == "raw" and sys.stdout.isatty():
         raise click.UsageError("The raw format is binary: redirect it to a file.")
-    with open_capture(found, open_file) as capture:
+    with open_stream(found) as capture:
         if format_ == "raw":
             sys.stdout.buffer.writelines(capture.chunks())
         else:

@@ -1,12 +1,15 @@
 """`layerscope fleet`"""
 
+import contextlib
+import functools
 from pathlib import Path
-from typing import Any
 
 import click
 
 from layerscope_server.archive.location import Location
-from layerscope_server.cli.options import archive_option, breakdown_options, output_options
+from layerscope_server.cli import selecting
+from layerscope_server.cli.options import archive_option, output_options
+from layerscope_server.cli.output import check_output, opened, progress_bar, write_answers
 
 
 @click.command("fleet")
@@ -14,11 +17,18 @@ from layerscope_server.cli.options import archive_option, breakdown_options, out
 @archive_option("--from", "The archive.", required=True)
 @click.option("--group-by", multiple=True, metavar="KEY,...", help="Show each value of these keys apart.")
 @output_options("table", "json", "csv", "markdown")
-@breakdown_options
+@selecting.flags_options(*selecting.ALL)
 @click.option("--engine", metavar="URL", help="Run the queries in ClickHouse: http[s]://USER@HOST:PORT, or chdb://.")
 @click.option("--cluster", metavar="NAME", help="Have this ClickHouse cluster's nodes read the files.")
 def command(
-    selection: tuple[str, ...], archive: Location, format_: str, output: Path | None, by: str, **given: Any
+    selection: tuple[str, ...],
+    archive: Location,
+    group_by: tuple[str, ...],
+    format_: str,
+    output: Path | None,
+    flags: selecting.Flags,
+    engine: str | None,
+    cluster: str | None,
 ) -> None:
     """Show time by layer over many archived recordings.
 
@@ -28,35 +38,29 @@ def command(
       layerscope fleet --from s3://bucket/prefix model=v3 'host=cam-*'
       layerscope fleet --from s3://bucket/prefix date=2026-03-01.. --group-by board,release
     """
-    if given["cluster"] and not given["engine"]:
+    if cluster and not engine:
         raise click.UsageError("--cluster needs --engine.")
-    from layerscope_server.archive.inventory import Inventory
-    from layerscope_server.archive.storage import open_storage
-    from layerscope_server.cli.answering import opened
-    from layerscope_server.cli.output import check_output, progress_bar, say
-    from layerscope_server.fleet import rows as as_csv
-    from layerscope_server.fleet.compute import build_report
-    from layerscope_server.fleet.outline import outline
-    from layerscope_server.fleet.scope import Scope
-    from layerscope_server.query.engine import open_engine
-    from layerscope_server.render import answer as answers
-    from layerscope_server.sources.terms import Selection, check_key
+    from layerscope_server.fleet.compute import build_fleet_report
+    from layerscope_server.fleet.outline import present
+    from layerscope_server.query import database
+    from layerscope_server.query.clickhouse_engine import open_clickhouse
+    from layerscope_server.query.engine import OpenEngine
+    from layerscope_server.sources.terms import Terms, check_key
 
-    wanted = Selection.parse(*selection)
-    keys = list(dict.fromkeys(check_key(key.strip()) for keys in given["group_by"] for key in keys.split(",")))
+    terms = Terms.parse(*selection)
+    keys = list(dict.fromkeys(check_key(key.strip()) for keys in group_by for key in keys.split(",")))
     check_output(output)
-    catalog = Inventory(open_storage(archive))
-    entries = wanted.find(catalog)
-    with (
-        progress_bar("Fetching") as progress,
-        open_engine(catalog.storage, given["engine"], given["cluster"], progress) as engine,
-    ):
-        report: Any = build_report(Scope(catalog, engine, entries, keys, given["warmup"]), wanted, by)
-    with opened(output) as file:
-        if format_ == "csv":
-            as_csv.write(report, file)
-        else:
-            answers.write(report, outline(report), format_, file)
-    if format_ == "csv":  # which has no place for them
-        for line in [f"Loss: {loss}" for loss in answers.lost(report.loss)] + report.notes:
-            say(line)
+    sources = terms.in_archive(archive)
+    with opened(sources) as snapshots, progress_bar("Fetching") as progress, contextlib.ExitStack() as stack:
+        open_engine: OpenEngine = functools.partial(database.open_engine, progress)
+        if engine:
+            open_engine = stack.enter_context(open_clickhouse(sources[0].inventory.storage, engine, cluster)).session
+        report = build_fleet_report(
+            flags.selection(snapshots),
+            flags.grouping(keys),
+            archive=str(archive),
+            terms=terms.text,
+            exact=flags.exact(snapshots, format_),
+            open_engine=open_engine,
+        )
+    write_answers([present(report)], format_, output)

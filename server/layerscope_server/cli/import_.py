@@ -25,9 +25,11 @@ def command(file: Path, store: "Store") -> None:
     from layerscope_server.logs import logging_to_stderr
     from layerscope_server.store.importing import import_capture
     from layerscope_server.text import plural
+    from layerscope_server.upkeep.summaries import summarise
 
     with logging_to_stderr(), progress_bar("Importing") as progress:
         recording = import_capture(store, file, progress, functools.partial(open_file, keep_original=True))
+    summarise(recording)
     summary = recording.parts()[-1].summary()
     undecoded = summary.undecoded and f"the timeline of {summary.undecoded} is not decoded"
     manifest = recording.manifest()

@@ -65,8 +65,8 @@ def _entry(recording: "Recording", manifest: "Manifest") -> dict[str, Any]:
 
 
 def _print_table(entries: list[dict[str, Any]]) -> None:
+    from layerscope_server.render.sections import Section, without_empty_columns
     from layerscope_server.render.table import TextConsole, print_rows
-    from layerscope_server.report.outline import Section, without_empty_columns
 
     section = Section(
         "", labels=["Id", "Started", "Host", "Process", "Tags", "State"], figures=["Inferences", "Spans", "Size"]

@@ -13,12 +13,11 @@ from click.shell_completion import CompletionItem
 from layerscope_server.archive.location import parse_location
 from layerscope_server.errors import InputError
 from layerscope_server.priority import NICENESS
-from layerscope_server.render import FORMATS
 from layerscope_server.text import printable
 
 if TYPE_CHECKING:
+    from layerscope_server.sources.finding import Source
     from layerscope_server.store.folder import Store
-    from layerscope_server.store.recording import Recording
 
 _NEEDED_TO_COLLECT = ("duckdb", "hypercorn", "numpy", "prometheus_client", "pyarrow", "rich", "starlette", "xopen")
 SERVER_EXTRA = {*_NEEDED_TO_COLLECT, "backports", "google", "opentelemetry", "scipy", "urllib3"}
@@ -61,9 +60,12 @@ def complete_source(context: click.Context, parameter: click.Parameter, start: s
 source_argument = click.argument("source", default="latest", shell_complete=complete_source)
 
 
-def give_way_to(source: "Recording | Path") -> None:
+def give_way_to(*sources: "Source") -> None:
     """Arm NN throws, or loses packets, if it or its reader waits for a core. Call this before heavy imports."""
-    if not isinstance(source, Path) and (manifest := source.manifest()).ending is None and manifest.is_local:
+    from layerscope_server.store.recording import Recording
+
+    manifests = (source.manifest() for source in sources if isinstance(source, Recording))
+    if any(manifest.ending is None and manifest.is_local for manifest in manifests):
         os.nice(max(0, NICENESS - os.nice(0)))
 
 
@@ -99,25 +101,6 @@ def output_options(*formats: str) -> Callable[[_Command], _Command]:
     return combined(
         click.option("--format", "format_", type=click.Choice(formats), callback=choose, help=help_text), output_option
     )
-
-
-breakdown_options = combined(
-    click.option(
-        "--warmup",
-        type=click.IntRange(0, 999_999),
-        default=0,
-        metavar="N",
-        help="Leave out each network's first N inferences.",
-    ),
-    click.option(
-        "--by",
-        type=click.Choice(["layer", "op", "backend"]),
-        default="layer",
-        help="Add up the layers of each operator or backend.",
-    ),
-)
-
-report_options = combined(output_options(*FORMATS), breakdown_options)
 
 
 counter_period_option = click.option(

@@ -1,26 +1,24 @@
-"""Progress on standard error, and reports on standard output or in a file."""
+"""Progress and asides on standard error, and answers on standard output or in a file."""
 
 import contextlib
-import importlib
+import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, TYPE_CHECKING, Any, TextIO
 
 import click
 
-from layerscope_server.cli.answering import opened
 from layerscope_server.errors import InputError
-from layerscope_server.importers.files import open_file
-from layerscope_server.render import FORMATS
-from layerscope_server.report.compute import build_report
-from layerscope_server.report.model import Report
-from layerscope_server.report.outline import describe_coverage, describe_loss
-from layerscope_server.store.captures import Progress
-from layerscope_server.store.recording import Recording
-from layerscope_server.store.snapshot import Snapshot, open_snapshot
+from layerscope_server.render import answer as rendering
+from layerscope_server.sources.finding import Source
+from layerscope_server.store.files import replacing
 from layerscope_server.text import printable
+
+if TYPE_CHECKING:
+    from layerscope_server.store.captures import Progress
+    from layerscope_server.store.snapshot import Snapshot
 
 _QUIET_SECONDS = 0.5
 
@@ -30,7 +28,7 @@ def say(message: str) -> None:
 
 
 @contextlib.contextmanager
-def progress_bar(description: str) -> Iterator[Progress]:
+def progress_bar(description: str) -> "Iterator[Progress]":
     """Shown only on a terminal, and only once the work has proved long."""
     shown_from = time.monotonic() + _QUIET_SECONDS if sys.stderr.isatty() else float("inf")
     bars: list[tuple[Any, int]] = []
@@ -49,43 +47,65 @@ def progress_bar(description: str) -> Iterator[Progress]:
         yield update
 
 
-def check_output(output: Path | None, source: Recording | Path | None = None) -> None:
+@contextlib.contextmanager
+def opened(sources: Sequence[Source]) -> "Iterator[list[Snapshot]]":
+    """With a progress bar, for the files that have to be indexed."""
+    from layerscope_server.sources.opening import open_sources
+
+    with contextlib.ExitStack() as stack:
+        with progress_bar("Indexing") as progress:
+            snapshots = stack.enter_context(open_sources(sources, progress))
+        yield snapshots
+
+
+def check_output(output: Path | None, sources: Sequence[Source] = ()) -> None:
     """Before the work, so that none is wasted."""
     if output and not output.parent.is_dir():
         raise InputError(f"cannot write {output}: there is no folder {output.parent}")
-    if output and isinstance(source, Path) and output.is_file() and source.is_file() and output.samefile(source):
+    files = (source for source in sources if isinstance(source, Path) and source.is_file())
+    if output and output.is_file() and any(map(output.samefile, files)):
         raise InputError(f"{output} is the input itself, and would be overwritten")
 
 
+def write_answers(answers: Sequence[rendering.Answer], format_: str, output: Path | None) -> None:
+    with open_text(output) as file:
+        rendering.write(answers, format_, file)
+    for line in (line for answer in answers for line in answer.asides) if format_ == "csv" else ():
+        say(line)
+
+
+def is_file(output: Path | None) -> bool:
+    return output is not None and str(output) != "-"
+
+
+def refuse_terminal(output: Path | None, format_: str) -> None:
+    if not is_file(output) and sys.stdout.isatty():
+        raise click.UsageError(f"The format {format_} is binary: give -o FILE.")
+
+
 @contextlib.contextmanager
-def open_source(source: Recording | Path) -> Iterator[Snapshot]:
-    """What any command's SOURCE stands for: a recording, a capture file or a profile file."""
-    with contextlib.ExitStack() as stack:
-        with progress_bar("Indexing") as progress:
-            snapshot = stack.enter_context(open_snapshot(source, progress, open_file))
-        yield snapshot
+def open_text(output: Path | None) -> Iterator[TextIO]:
+    if output and is_file(output):
+        with output.open("w", encoding="utf-8", errors="backslashreplace") as file:
+            yield file
+    else:
+        yield sys.stdout
+        sys.stdout.flush()
 
 
-def make_report(source: Recording | Path, warmup: int, by: str, format_: str) -> Report:
-    with open_source(source) as snapshot:
-        if format_ == "html":
-            from layerscope_server.viewer.offline import illustrate
-
-            return illustrate(snapshot, warmup=warmup, by=by)
-        return build_report(snapshot, warmup=warmup, by=by)
-
-
-def write_reports(reports: Sequence[Report], format_: str, output: Path | None) -> None:
-    writer = importlib.import_module(f"layerscope_server.{FORMATS[format_]}")
-    with opened(output) as file:
-        writer.write(reports, file)
-    if format_ == "csv":  # which has no place for them
-        for report in reports:
-            loss = describe_loss(report.loss)
-            found = [
-                line
-                for network in report.networks
-                for line in (*describe_coverage(network), *(f.text for f in network.findings))
-            ]
-            for line in found + ([f"Loss: {loss}"] if loss else []) + report.notes:
-                say(line)
+@contextlib.contextmanager
+def open_binary(output: Path | None) -> Iterator[IO[bytes]]:
+    """A file appears whole or not at all. A pipe or a device is written as it is."""
+    if not output or not is_file(output):
+        yield sys.stdout.buffer
+    elif output.exists() and not output.is_file():
+        with output.open("wb") as file:
+            yield file
+    else:
+        with contextlib.ExitStack() as stack:
+            try:
+                draft = stack.enter_context(replacing(Path(os.path.realpath(output)), durably=False))
+                file = stack.enter_context(draft.open("wb"))
+            except OSError as error:  # which would name the draft
+                raise InputError(f"cannot write {output}: {error.strerror}") from None
+            yield file

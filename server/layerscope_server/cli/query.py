@@ -12,11 +12,10 @@ import duckdb
 import pyarrow as pa
 from rich.cells import cell_len
 
-from layerscope_server.cli.export import open_output
-from layerscope_server.cli.output import say
+from layerscope_server.cli.output import open_binary, say
 from layerscope_server.errors import InputError
 from layerscope_server.exports.tables import write_csv, write_parquet
-from layerscope_server.query.public_views import open_catalog
+from layerscope_server.query.public_views import open_public_views
 from layerscope_server.store.snapshot import Snapshot
 from layerscope_server.text import printable
 
@@ -37,7 +36,7 @@ def answer(snapshots: list[Snapshot], query: str, format_: str, output: Path | N
 
     try:
         # A thread that DuckDB keeps busy does not see Ctrl-C, so the main one only waits.
-        with open_catalog(snapshots) as database, open_output(output) as file, ThreadPoolExecutor(1) as thread:
+        with open_public_views(snapshots) as database, open_binary(output) as file, ThreadPoolExecutor(1) as thread:
             running = thread.submit(work)
             try:
                 running.result()

@@ -7,11 +7,15 @@ from typing import TYPE_CHECKING
 
 import click
 
-from layerscope_server.cli.options import collector_options, report_options, require_server_extra
+from layerscope_server.cli.options import collector_options, require_server_extra
+from layerscope_server.cli.output import check_output, opened, say
+from layerscope_server.cli.report import report_options, write_reports
+from layerscope_server.cli.selecting import Flags
 from layerscope_server.text import ARMNN_OPTIONS
 
 if TYPE_CHECKING:
     from layerscope_server.store.folder import Store
+    from layerscope_server.store.recording import Recording
 
 
 @click.command("record", context_settings={"allow_interspersed_args": False})
@@ -24,8 +28,7 @@ def command(
     auto: bool,
     format_: str,
     output: Path | None,
-    warmup: int,
-    by: str,
+    flags: Flags,
     listen: Sequence[str],
     armnn: bool,
     counter_period: int,
@@ -38,7 +41,6 @@ def command(
     """
     require_server_extra()
     from layerscope.auto import auto_environment
-    from layerscope_server.cli.output import check_output, make_report, say, write_reports
     from layerscope_server.collector.running import record
     from layerscope_server.collector.settings import Admission, Settings
     from layerscope_server.logs import logging_to_stderr
@@ -52,10 +54,7 @@ def command(
         return 128 + signal.SIGINT
     recordings = sorted(outcome.recordings, key=lambda recording: recording.manifest().started_unix_ns)
     if recordings:
-        reports = [make_report(recording, warmup, by, format_) for recording in recordings]
-        write_reports(reports, format_, output)
-        largest = max((report.recording for report in reports), key=lambda about: about.spans)
-        say(f"See {'the largest' if reports[1:] else 'it'} again with: layerscope report {largest.id}")
+        _report_on(recordings, flags, format_, output)
     elif auto:
         say("No PyTorch model was called, and no ONNX Runtime session was made. Python's -E, -I and -S defeat --auto.")
     else:
@@ -63,3 +62,13 @@ def command(
         say(ARMNN_OPTIONS if outcome.had_armnn_socket else f"Arm NN's socket was not ours. {ARMNN_OPTIONS}")
         say("A Python program calls layerscope.connect(), with no address. For PyTorch or ONNX Runtime, add --auto.")
     return outcome.status
+
+
+def _report_on(recordings: "list[Recording]", flags: Flags, format_: str, output: Path | None) -> None:
+    """Each process gets a report of its own. With `--network`, they are added up, as not all need have it."""
+    with opened(recordings) as snapshots:
+        write_reports([snapshots] if flags.network else [[each] for each in snapshots], flags, format_, output)
+    largest = max(snapshots, key=lambda snapshot: snapshot.spans)
+    say(f"See {'the largest' if snapshots[1:] else 'it'} again with: layerscope report {largest.id}")
+    if snapshots[1:]:
+        say(f"See them all in one with: layerscope report {','.join(each.id for each in snapshots)}")

@@ -1,29 +1,61 @@
 """`layerscope report`"""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from layerscope_server.cli.options import give_way_to, report_options, source_argument, store_option
-from layerscope_server.sources.finding import find_source
+from layerscope_server.archive.location import Location
+from layerscope_server.cli import selecting
+from layerscope_server.cli.options import combined, give_way_to, output_options, source_argument, store_option
+from layerscope_server.cli.output import check_output, open_text, opened, progress_bar, write_answers
+from layerscope_server.cli.selecting import Flags
+from layerscope_server.sources.finding import find_sources
 
 if TYPE_CHECKING:
     from layerscope_server.store.folder import Store
+    from layerscope_server.store.snapshot import Snapshot
+
+report_options = combined(
+    output_options("table", "json", "csv", "markdown", "html"), selecting.flags_options(*selecting.ALL)
+)
 
 
-@click.command("report")
+@click.command("report", epilog=selecting.SOURCE_HELP)
 @source_argument
 @report_options
+@selecting.from_option
 @store_option
-def command(source: str, format_: str, output: Path | None, warmup: int, by: str, store: "Store") -> None:
+def command(
+    source: str, format_: str, output: Path | None, flags: Flags, archive: Location | None, store: "Store"
+) -> None:
     """Show time by layer.
 
-    SOURCE is a recording's id or the start of it, `latest` (the default), a capture file or a profile file.
+    By default, it is of the latest recording. Several sources are added up into one report.
     """
-    found = find_source(store, source)
-    give_way_to(found)
-    from layerscope_server.cli.output import check_output, make_report, write_reports
+    sources = find_sources(store, source, archive)
+    give_way_to(*sources)
+    check_output(output, sources)
+    with opened(sources) as snapshots:
+        write_reports([snapshots], flags, format_, output)
 
-    check_output(output, found)
-    write_reports([make_report(found, warmup, by, format_)], format_, output)
+
+def write_reports(each: "Sequence[Sequence[Snapshot]]", flags: Flags, format_: str, output: Path | None) -> None:
+    """One report on each set of recordings."""
+    asked = [(flags.selection(sources), flags.exact(sources, format_)) for sources in each]
+    if format_ == "html":
+        from layerscope_server.viewer import offline
+
+        pages = [offline.offline_report(selection, flags.grouping(), exact=exact) for selection, exact in asked]
+        with open_text(output) as file:
+            offline.write(pages, file)
+        return
+    from layerscope_server.report.compute import build_report
+    from layerscope_server.report.outline import present
+
+    with progress_bar("Fetching") as progress:
+        reports = [
+            build_report(selection, flags.grouping(), exact=exact, progress=progress) for selection, exact in asked
+        ]
+    write_answers(list(map(present, reports)), format_, output)

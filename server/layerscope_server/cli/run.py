@@ -7,7 +7,10 @@ from typing import TYPE_CHECKING
 
 import click
 
-from layerscope_server.cli.options import report_options, require_server_extra, store_option
+from layerscope_server.cli.options import require_server_extra, store_option
+from layerscope_server.cli.output import check_output, opened, progress_bar, say
+from layerscope_server.cli.report import report_options, write_reports
+from layerscope_server.cli.selecting import Flags
 from layerscope_server.errors import InputError
 
 if TYPE_CHECKING:
@@ -41,8 +44,7 @@ def command(
     threads: int | None,
     format_: str,
     output: Path | None,
-    warmup: int,
-    by: str,
+    flags: Flags,
     store: "Store",
 ) -> None:
     """Run an ONNX model on made-up inputs, and report on it.
@@ -51,24 +53,26 @@ def command(
     """
     require_server_extra()
     import layerscope
-    from layerscope_server.cli.output import check_output, make_report, progress_bar, say, write_reports
     from layerscope_server.store.importing import import_capture
+    from layerscope_server.upkeep.summaries import summarise
 
     try:
         from layerscope_server.onnx_model import Model
     except ModuleNotFoundError as error:
         raise InputError(f"this command needs {error.name}: `pip install onnxruntime`") from None
 
-    check_output(output, model)
+    check_output(output, [model])
     store.create()
     with tempfile.TemporaryDirectory(prefix="layerscope-") as scratch:
         capture = Path(scratch, "capture.bin")
         with layerscope.connect(capture, on_full="block") as client, progress_bar("Running") as progress:
             if not capture.exists():
                 raise InputError("nothing can be recorded while LAYERSCOPE_DISABLE is set")
-            loaded = Model(model, provider, threads, warmup, runs, client)
+            loaded = Model(model, provider, threads, flags.warmup or 0, runs, client)
             loaded.run(loaded.make_inputs(dim, shape, files, say), progress)
             client.close(timeout=float("inf"))
         recording = import_capture(store, capture)
-    write_reports([make_report(recording, warmup, by, format_)], format_, output)
-    say(f"See it again with: layerscope report {recording.id} --warmup {warmup}")
+    summarise(recording)
+    with opened([recording]) as snapshots:
+        write_reports([snapshots], flags, format_, output)
+    say(f"See it again with: layerscope report {recording.id} --warmup {flags.warmup}")

@@ -13,8 +13,10 @@ from typing import TYPE_CHECKING
 
 import click
 
+from layerscope_server.cli import selecting
 from layerscope_server.cli.options import complete_recording, give_way_to, store_option
 from layerscope_server.priority import run_only_when_idle
+from layerscope_server.sources.finding import is_terms
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -35,26 +37,30 @@ _STEPS = {b"j": 1, b"\x1b[B": 1, b"\x1bOB": 1, b"k": -1, b"\x1b[A": -1, b"\x1bOA
     "--interval", type=click.FloatRange(0.1, 3600), default=1, metavar="SECONDS", help="Between screens. By default, 1."
 )
 @click.option("--once", is_flag=True, help="Print one screen, as it does where there is no terminal.")
+@selecting.flags_options("network", "by")
 @store_option
-def command(recordings: tuple[str, ...], interval: float, once: bool, store: "Store") -> None:
+def command(recordings: tuple[str, ...], interval: float, once: bool, flags: selecting.Flags, store: "Store") -> None:
     """Watch the live runtimes: rate, latency, hottest layers and loss.
 
-    It reads the store, so it runs beside `layerscope serve` or `record`. Each RECORDING is an id, the start of one, or
-    `latest`; with any, only those are shown.
+    It reads the store, so it runs beside `layerscope serve` or `record`. Each RECORDING is an id, the start of one,
+    `latest`, or terms such as model=v3,host=cam-*; with any, only those are shown.
     """
     if math.isnan(interval):
         raise click.UsageError("--interval is not a number.")
-    chosen = list(dict.fromkeys(map(store.find, recordings)))
-    for recording, manifest in store.listing()[0]:
-        if not manifest.ending:
-            give_way_to(recording)
+    names = (name for text in recordings if not is_terms(text) for name in text.split(","))
+    chosen = list(dict.fromkeys(map(store.find, names)))
+    give_way_to(*(recording for recording, manifest in store.listing()[0] if not manifest.ending))
     from layerscope_server.live.monitor import Monitor
     from layerscope_server.live.screen import Screen
     from layerscope_server.render.table import TextConsole
+    from layerscope_server.sources.terms import Terms
 
-    console, monitor = TextConsole(highlight=False), Monitor(store, chosen, give_way_to)
+    terms = [Terms.parse(text) for text in recordings if is_terms(text)]
+    console, monitor = TextConsole(highlight=False), Monitor(store, chosen, give_way_to, terms)
     interactive = not once and sys.stdout.isatty() and not console.is_dumb_terminal
-    screen = Screen(monitor, ascii_only=console.options.ascii_only, interactive=interactive)
+    screen = Screen(
+        monitor, flags.selection(()), flags.grouping(), ascii_only=console.options.ascii_only, interactive=interactive
+    )
     monitor.refresh(_READING_SECONDS)
     if interactive:
         _watch(console, monitor, screen, interval)

@@ -1,22 +1,29 @@
-"""What changed between two sets of runs, layer by layer: `summarise` each recording, then `compare` them."""
+"""What changed between two sets of runs, layer by layer. Each recording is first reduced to a `Run`."""
 
 import math
+import random
 import statistics
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 
+from layerscope_server.archive.storage import in_parallel
 from layerscope_server.diff.gate import judge
 from layerscope_server.diff.matching import Graph, match_layers, match_networks, unite
 from layerscope_server.diff.model import Change, Diff, NetworkDiff, Source, Unmatched, Verdict
-from layerscope_server.diff.runs import Measure, NetworkRun, Run, summarise
-from layerscope_server.errors import InputError
+from layerscope_server.diff.runs import Measure, NetworkRun, Run, read_run
 from layerscope_server.estimates import CONFIDENCE, FEWEST_RELATIVE, Estimate, Row, intervals, levelled
+from layerscope_server.query.definitions import titles
+from layerscope_server.query.grouping import Grouping
+from layerscope_server.query.selection import Selection
+from layerscope_server.store.captures import Progress, no_progress
 
-__all__ = ["Diff", "Run", "compare", "summarise"]
-
+MOST_RUNS = 200
+"""Of a side that is selected by terms. More would narrow the intervals little, and take minutes."""
+_AT_ONCE = 4
+_T = TypeVar("_T")
 _DISTURBED_RATIO, _DISTURBED_ERROR = 3, 0.01  # of a run's standard error: to that of the median run, and outright
 _WIDEST_LOG = 50  # keeps a hopeless interval finite, for JSON
 _Measures = list[Measure | None]
@@ -35,6 +42,23 @@ class _Side:
     no_layer: _Measures
     layers: dict[tuple[int, bool], _Measures]
     disturbed: int
+    chosen: bool
+    """Whether the selection's network is this one."""
+
+
+def sample_of(sources: Sequence[_T]) -> list[_T]:
+    """At most `MOST_RUNS` of them, always the same, in their order."""
+    drawn = random.Random(0).sample(range(len(sources)), min(len(sources), MOST_RUNS))
+    return [sources[place] for place in sorted(drawn)]
+
+
+def read_runs(side: Selection, grouping: Grouping, progress: Progress = no_progress) -> list[Run]:
+    runs = []
+    several = len(side.sources) > 1
+    for run in in_parallel(lambda each: read_run(side.of(each), grouping), side.sources, _AT_ONCE, remote=several):
+        runs.append(run)
+        progress(len(runs), len(side.sources))
+    return runs
 
 
 def compare(
@@ -43,32 +67,31 @@ def compare(
     *,
     fail_above: float | None = None,
     min_share: float = 1.0,
-    network: str | None = None,
+    network: int | str | None = None,
     relative: bool = False,
+    by: str = "layer",
 ) -> Diff:
-    """`fail_above` and `min_share` are in percent. `network` keeps only the networks of that name, on either side.
+    """`fail_above` and `min_share` are in percent. `network` is a `Selection`'s, and may be on either side.
 
     With `relative`, each layer's change is measured against that of its network's median layer.
     """
     diff = Diff(
+        by=by,
         fail_above_percent=fail_above,
         min_share_percent=min_share,
         confidence=CONFIDENCE,
         base=[Source(id=run.id, process=run.process, loss=run.loss, notes=run.notes) for run in base],
         new=[Source(id=run.id, process=run.process, loss=run.loss, notes=run.notes) for run in new],
     )
-    before, after = _gather(base, relative), _gather(new, relative)
+    chosen = Selection((), network=network).networks([run.network_names for run in (*base, *new)])
+    before, after = _gather(base, chosen[: len(base)], relative), _gather(new, chosen[len(base) :], relative)
     partners = match_networks([side.graph for side in before], [side.graph for side in after])
-    names = {side.graph.name for side in (*before, *after)}
-    if network is not None and network not in names:
-        raise InputError(f"no network named {network!r} ran; those that did: {', '.join(sorted(names)) or 'none'}")
-    removed = [side.graph.name for i, side in enumerate(before) if i not in partners]
-    added = [after[i].graph.name for i in sorted(set(range(len(after))) - set(partners.values()))]
-    diff.removed_networks = [name for name in removed if network in (None, name)]
-    diff.added_networks = [name for name in added if network in (None, name)]
+    matched = set(partners.values())
+    diff.removed_networks = [side.graph.name for i, side in enumerate(before) if side.chosen and i not in partners]
+    diff.added_networks = [side.graph.name for j, side in enumerate(after) if side.chosen and j not in matched]
     tables = []
     for i, j in sorted(partners.items()):
-        if network in (None, before[i].graph.name, after[j].graph.name):
+        if before[i].chosen or after[j].chosen:
             result, rows = _lay_out(before[i], after[j])
             diff.networks.append(result)
             rows = [(change, row) for change, row in rows if any(row[0]) and any(row[1])]
@@ -92,17 +115,20 @@ def compare(
     return diff
 
 
-def _gather(runs: Sequence[Run], relative: bool) -> list[_Side]:
+def _gather(runs: Sequence[Run], chosen: Sequence[set[int]], relative: bool) -> list[_Side]:
+    """`chosen` are the ids of the selected networks in each run."""
     found: list[list[NetworkRun]] = []
+    wanted = set()
     # Two lone networks are taken for the same across the sides, but within a side they have to be alike.
-    for run in runs:
+    for run, ids in zip(runs, chosen, strict=True):
         known = match_networks([each.graph for each in run.networks], [each[0].graph for each in found], lone=False)
         for index, each in enumerate(run.networks):
-            if index in known:
-                found[known[index]].append(each)
-            else:
-                found.append([each])
-    return [_side(list(map(_steadied, each)) if relative else each) for each in found]
+            place = known.get(index, len(found))
+            if place == len(found):
+                found.append([])
+            found[place].append(_steadied(each) if relative else each)
+            wanted |= {place} if each.id in ids else set()
+    return [_side(each, place in wanted) for place, each in enumerate(found)]
 
 
 def _steadied(run: NetworkRun) -> NetworkRun:
@@ -126,7 +152,7 @@ def _undisturbed(runs: list[NetworkRun]) -> list[NetworkRun]:
     return [run for index, run in enumerate(runs) if index not in noise or not all(noise[index] > limit)]
 
 
-def _side(everything: list[NetworkRun]) -> _Side:
+def _side(everything: list[NetworkRun], chosen: bool) -> _Side:
     runs = _undisturbed(everything)
     nodes, places = unite(run.graph.nodes for run in runs)
     backends: list[set[str]] = [set() for _ in nodes]
@@ -138,20 +164,15 @@ def _side(everything: list[NetworkRun]) -> _Side:
             if (key := (place[index], device)) not in layers:
                 layers[key] = [None] * len(runs)
             layers[key][number] = measure
-    names = Counter(node.name for node in nodes)
-    seen: Counter[str] = Counter()
-    titles = []
-    for node in nodes:
-        seen[node.name] += 1
-        titles.append(f"{node.name} #{seen[node.name]}" if names[node.name] > 1 else node.name)
     return _Side(
         Graph(runs[0].graph.name, nodes),
-        titles,
+        titles([node.name for node in nodes]),
         [", ".join(sorted(each)) or None for each in backends],
         [run.inference for run in runs],
         [run.no_layer for run in runs],
         layers,
         len(everything) - len(runs),
+        chosen,
     )
 
 
@@ -166,8 +187,8 @@ def _lay_out(base: _Side, new: _Side) -> tuple[NetworkDiff, list[_Row]]:
             title=name,
             base_count=sum(measure.inferences for measure in before if measure),
             new_count=sum(measure.inferences for measure in after if measure),
-            base_ns=_typical(before),
-            new_ns=_typical(after),
+            base_ns=_geometric_mean(before),
+            new_ns=_geometric_mean(after),
             share=max(_share(before), _share(after)),
         )
         rows.append((made, (_estimates(before), _estimates(after))))
@@ -212,7 +233,7 @@ def _unmatched(side: _Side, matched: set[int]) -> list[Unmatched]:
                     title=side.titles[index],
                     op=node.op,
                     backend=side.backends[index],
-                    time_ns=_typical(measures),
+                    time_ns=_geometric_mean(measures),
                     share=_share(measures),
                 )
             )
@@ -223,7 +244,7 @@ def _estimates(measures: _Measures) -> list[Estimate | None]:
     return [measure.estimate if measure else None for measure in measures]
 
 
-def _typical(measures: _Measures) -> int | None:
+def _geometric_mean(measures: _Measures) -> int | None:
     logs = [each.log for each in _estimates(measures) if each]
     return round(math.exp(statistics.fmean(logs))) if logs else None
 

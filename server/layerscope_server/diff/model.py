@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from layerscope_server.report.model import Loss
+from layerscope_server.query.caveats import Loss
 
 
 class Verdict(StrEnum):
@@ -78,6 +78,8 @@ class NetworkDiff:
 
 @dataclass(slots=True, kw_only=True)
 class Source:
+    """One recording of a side."""
+
     id: str
     process: str
     loss: Loss
@@ -87,6 +89,7 @@ class Source:
 @dataclass(slots=True, kw_only=True)
 class Diff:
     schema: int = 1
+    by: str = "layer"
     outcome: Outcome | None = None
     """None if no check was asked for."""
     summary: str = ""

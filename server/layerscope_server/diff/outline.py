@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from layerscope_server.diff.model import Change, Diff, NetworkDiff, Outcome, Source, Verdict
-from layerscope_server.render.answer import lost
-from layerscope_server.report.outline import Cell, Section
+from layerscope_server.render.answer import Answer
+from layerscope_server.render.sections import Cell, Section
 from layerscope_server.text import duration, plural
 
 _NAMED_SOURCES = 3
@@ -13,7 +13,11 @@ _MOST_ROWS, _CONTEXT_ROWS = 40, 10
 _VERDICTS = {Verdict.NO_CLEAR_CHANGE: "", Verdict.TOO_FEW: "too few"}
 
 
-def outline(diff: Diff, *, everything: bool = False) -> Iterator[Section]:
+def present(diff: Diff, *, everything: bool = False) -> Answer:
+    return Answer(diff, lambda: _sections(diff, everything))
+
+
+def _sections(diff: Diff, everything: bool) -> Iterator[Section]:
     title = f"Check {diff.outcome}" if diff.outcome else "Comparison"
     lines = [diff.summary, *(line for line in diff.undecided if line != diff.summary)]
     lines += [f"base: {_sources(diff.base)}", f"new: {_sources(diff.new)}"]
@@ -26,7 +30,7 @@ def outline(diff: Diff, *, everything: bool = False) -> Iterator[Section]:
         if network.added or network.removed or network.moved:
             yield _structure(network, everything)
     sources = *diff.base, *diff.new
-    if loss := list(dict.fromkeys(f"{source.id}: {line}" for source in sources for line in lost(source.loss))):
+    if loss := list(dict.fromkeys(f"{source.id}: {source.loss}" for source in sources if source.loss.count)):
         yield Section("Loss", _shortened(loss, everything), warning=True)
     remarks = list(dict.fromkeys(f"{source.id}: {note}" for source in sources for note in source.notes))
     if diff.notes or remarks:

@@ -1,6 +1,7 @@
 """A recording, reduced to the few numbers for each layer that a comparison needs."""
 
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -8,27 +9,41 @@ import numpy as np
 
 from layerscope_server.diff.matching import Graph, Node
 from layerscope_server.estimates import FEWEST, Estimate, estimate, slowness
-from layerscope_server.query.database import Database, open_database
-from layerscope_server.query.inferences import Array, Series, caveats, groups, read_series, span_names
-from layerscope_server.report.model import Loss
+from layerscope_server.query.caveats import Loss, about_the_stream
+from layerscope_server.query.database import Database
+from layerscope_server.query.durations import Array
+from layerscope_server.query.grouping import NO_GROUP, Grouping
+from layerscope_server.query.inferences import InferenceSeries, groups, read_series, selected_indexes
+from layerscope_server.query.recording import OpenRecording, open_recording
+from layerscope_server.query.selection import Selection
+from layerscope_server.query.views import EXECUTION, NAMED, guests_in
+from layerscope_server.sources.terms import date_of_part
 from layerscope_server.store.snapshot import Snapshot
-from layerscope_server.text import plural
-from layerscope_server.timeline.codes import SpanKind
+from layerscope_server.text import inner_title, plural
 
-NAMED_SPAN = "(named span)"
-"""Stands as the operator of a named span inside an inference, which is compared like a layer."""
+NAMED_SPAN, INNER_NETWORK = "(named span)", "(network)"
+"""These stand as the operators of what else is inside an inference, which is compared like a layer."""
 
 _LONGEST_WARMUP = 100
 # Of a longer recording, a sample is read. By then drift limits the precision, and the count does not.
 _MOST_SPANS, _SMALLEST_SAMPLE = 500_000, 200
 
+# Another network's inference or layer has that network in place of a layer.
 _TIMES = f"""
-    SELECT place, layer, device_time, sum(self_ns)::DOUBLE AS self_ns FROM spans JOIN sample USING (inference)
-    WHERE kind IN ({SpanKind.EXECUTION}, {SpanKind.NAMED}) GROUP BY ALL
+    SELECT place, what AS layer, device_time, sum(self_ns)::DOUBLE AS self_ns FROM (
+        SELECT place, if(l.network != host, l.network, layer) AS what, device_time, self_ns
+        FROM spans JOIN sample USING (inference) LEFT JOIN layers l ON l.id = layer
+        WHERE kind IN ({EXECUTION}, {NAMED})
+        UNION ALL
+        SELECT place, network, 0, inside_ns FROM ({guests_in("spans")}) JOIN sample USING (inference)
+        WHERE network != host
+    ) GROUP BY ALL
 """
 
 
 class Measure(NamedTuple):
+    """Of a layer, or of the whole inference, in one run."""
+
     inferences: int
     """In which it ran."""
     estimate: Estimate | None
@@ -40,6 +55,9 @@ class Measure(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class NetworkRun:
+    """One network in one recording."""
+
+    id: int
     graph: Graph
     backends: list[str | None]
     inference: Measure
@@ -50,50 +68,75 @@ class NetworkRun:
 
 @dataclass(frozen=True, slots=True)
 class Run:
+    """One recording."""
+
     id: str
     process: str
     networks: list[NetworkRun]
     loss: Loss
     notes: list[str]
+    network_names: Mapping[int, str]
     fingerprint: tuple[int, ...] = ()
     """The same for two copies of one recording, whatever their names."""
 
 
-def summarise(snapshot: Snapshot, *, warmup: int | None = None) -> Run:
-    """`warmup` leaves out that many of each network's first inferences. By default: a tenth, from 1 to 100."""
-    with open_database(snapshot) as database:
-        loss, notes = caveats(snapshot, database)
-        everything = read_series(database)
-        usable = [usable_inferences(series, warmup, notes) for series in everything]
+def read_run(selection: Selection, grouping: Grouping) -> Run:
+    """Of one source, with all its networks. If no warm-up is given, it is a tenth of the inferences, from 1 to 100."""
+    [snapshot] = selection.sources
+    notes = list(about_the_stream(snapshot))
+    with open_recording(snapshot) as recording:
+        loss, everything = Loss.of([snapshot], recording.unknown_executions()), read_series(recording)
+        usable = [
+            usable_inferences(series, selected_indexes(selection, recording, series), selection.warmup is None, notes)
+            for series in everything
+        ]
         layered = [indexes[series.layered[indexes]] for series, indexes in zip(everything, usable, strict=True)]
-        rate = _MOST_SPANS / max(snapshot.summary.spans - snapshot.pruned.spans, 1)
-        samples = [_sample(indexes, rate) for indexes in layered]
-        times, names = _read_times(database, everything, samples), span_names(database)
-    networks = []
+        samples = [_sample(indexes, _MOST_SPANS / max(snapshot.spans, 1)) for indexes in layered]
+        times = _read_times(recording.database, everything, samples)
+    names = recording.definitions.network_names(series.network for series in everything)
+    others, networks = _other_nodes(recording, names), []
     for series, counted, whole, sample, found in zip(everything, usable, layered, samples, times, strict=True):
         if len(sample) < len(whole):
-            notes.append(f"{series.network.name}: layer times are of {len(sample):,} inferences, drawn at random.")
-        networks.append(network_run(series, counted, sample, found, names))
-    fingerprint = tuple(zlib.crc32(series.starts.tobytes() + series.durations.tobytes()) for series in everything)
-    return Run(snapshot.id, snapshot.manifest.process, networks, loss, notes, fingerprint)
+            notes.append(f"{series.name}: layer times are of {len(sample):,} inferences, drawn at random.")
+        networks.append(network_run(series, counted, sample, found, others, grouping))
+    fingerprint = tuple(
+        zlib.crc32(series.starts[used].tobytes() + series.durations[used].tobytes())
+        for series, used in zip(everything, usable, strict=True)
+    )
+    return Run(_title(snapshot), snapshot.manifest.process, networks, loss, notes, names, fingerprint)
 
 
-def usable_inferences(series: Series, warmup: int | None, notes: list[str]) -> Array:
+def _title(snapshot: Snapshot) -> str:
+    """Some days of a long recording may be compared with other days of it."""
+    if not snapshot.cut_by_date:
+        return snapshot.id
+    return f"{snapshot.id} ({date_of_part(snapshot, 0)}..{date_of_part(snapshot, -1)})"
+
+
+def _other_nodes(recording: OpenRecording, networks: Mapping[int, str]) -> dict[int, Node]:
+    spans = {id_: Node(name, NAMED_SPAN) for id_, name in recording.definitions.span_names.items()}
+    return spans | {id_: Node(inner_title(name), INNER_NETWORK) for id_, name in networks.items()}
+
+
+def usable_inferences(series: InferenceSeries, selected: Array, own_warmup: bool, notes: list[str]) -> Array:
     """Timing layers slows an inference, so those with layer times are not mixed with those without."""
-    count, with_layers = len(series.ids), int(series.layered.sum())
-    wanted = ~series.failed
-    if failed := count - int(wanted.sum()):
-        notes.append(f"{series.network.name}: left out {plural(failed, 'inference')} that failed.")
-    windowed = with_layers - _warmup(with_layers, warmup) >= FEWEST
-    wanted[: _warmup(with_layers if windowed else count, warmup)] = False
+    wanted = np.zeros(len(series.ids), bool)
+    wanted[selected] = True
+    if failed := int((wanted & series.failed).sum()):
+        notes.append(f"{series.name}: left out {plural(failed, 'inference')} that failed.")
+    wanted &= ~series.failed
+    if own_warmup:
+        with_layers = int(series.layered.sum())
+        windowed = with_layers - _warmup(with_layers) >= FEWEST
+        wanted[: _warmup(with_layers if windowed else len(wanted))] = False
     if (bare := int((wanted & ~series.layered).sum())) and (wanted & series.layered).sum() >= FEWEST:
         wanted &= series.layered
-        notes.append(f"{series.network.name}: left out {plural(bare, 'inference')} with no layer times.")
+        notes.append(f"{series.name}: left out {plural(bare, 'inference')} with no layer times.")
     return np.flatnonzero(wanted)
 
 
-def _warmup(count: int, given: int | None) -> int:
-    return min(max(count // 10, 1), _LONGEST_WARMUP) if given is None else given
+def _warmup(count: int) -> int:
+    return min(max(count // 10, 1), _LONGEST_WARMUP)
 
 
 def _sample(indexes: Array, rate: float) -> Array:
@@ -106,13 +149,14 @@ _Times = dict[tuple[int, bool], tuple[Array, Array]]
 """By layer and whether it is device time: places in the sample, and the self time in each."""
 
 
-def _read_times(database: Database, everything: list[Series], samples: list[Array]) -> list[_Times]:
+def _read_times(database: Database, everything: list[InferenceSeries], samples: list[Array]) -> list[_Times]:
     times: list[_Times] = [{} for _ in everything]
     offsets = np.cumsum([0, *map(len, samples)])
     if not offsets[-1]:
         return times
     ids = np.concatenate([series.ids[sample] for series, sample in zip(everything, samples, strict=True)])
-    database.attach("sample", inference=ids, place=np.arange(len(ids)))
+    hosts = np.repeat([series.network for series in everything], list(map(len, samples)))
+    database.attach("sample", inference=ids, place=np.arange(len(ids)), host=hosts)
     found = database.columns(_TIMES)
     order = np.lexsort((found["place"], found["layer"], found["device_time"]))
     place, layer, device, self_ns = (found[name][order] for name in ("place", "layer", "device_time", "self_ns"))
@@ -124,17 +168,24 @@ def _read_times(database: Database, everything: list[Series], samples: list[Arra
     return times
 
 
-def network_run(series: Series, counted: Array, sample: Array, times: _Times, names: dict[int, str]) -> NetworkRun:
-    """`counted` and `sample` are indexes in the series, and `names` those of the named spans."""
-    inference, durations = Measure(len(counted), estimate(series.durations[counted]), 1.0), series.durations[sample]
+class _Nodes(NamedTuple):
+    """What is compared of a network."""
+
+    nodes: list[Node]
+    backends: list[str | None]
+    node_of: dict[int, int]
+    """The node that the time of each id goes to."""
+
+
+def _layer_nodes(series: InferenceSeries, times: _Times) -> _Nodes:
     # Kernels' names are generated, and change with the build, so their time goes to the layer that launched them.
     kernels = {
         layer.id: layer.parent
-        for layer in series.network.layers
+        for layer in series.layers
         if layer.parent is not None and (layer.parent, False) in times
         if (layer.id, True) in times and (layer.id, False) not in times
     }
-    layers = [layer for layer in series.network.layers if layer.id not in kernels]
+    layers = [layer for layer in series.layers if layer.id not in kernels]
     index = {layer.id: number for number, layer in enumerate(layers)}
     nodes = [
         Node(
@@ -145,11 +196,34 @@ def network_run(series: Series, counted: Array, sample: Array, times: _Times, na
         )
         for layer in layers
     ]
-    spans = sorted({names[id_] for id_, _ in times if id_ in names})
-    by_name = {name: number for number, name in enumerate(spans, len(nodes))}
-    index |= {id_: by_name[names[id_]] for id_, _ in times if id_ in names}
     index |= {kernel: index[parent] for kernel, parent in kernels.items()}
-    nodes += [Node(name, NAMED_SPAN) for name in spans]
+    return _Nodes(nodes, [layer.backend for layer in layers], index)
+
+
+def _group_nodes(series: InferenceSeries, grouping: Grouping) -> _Nodes:
+    """Each group is its own operator, so that one which is gone is not taken for another that was renamed."""
+    names = {id_: name or NO_GROUP for id_, name in grouping.groups(series.layers).items()}
+    numbers = {name: number for number, name in enumerate(sorted(set(names.values())))}
+    index = {id_: numbers[name] for id_, name in names.items()}
+    return _Nodes([Node(name, name) for name in numbers], [None] * len(numbers), index)
+
+
+def network_run(
+    series: InferenceSeries,
+    counted: Array,
+    sample: Array,
+    times: _Times,
+    others: Mapping[int, Node],
+    grouping: Grouping,
+) -> NetworkRun:
+    """`counted` and `sample` are indexes in the series. `others` stand for named spans and networks, by id."""
+    inference, durations = Measure(len(counted), estimate(series.durations[counted]), 1.0), series.durations[sample]
+    nodes, backends, index = _layer_nodes(series, times) if grouping.by == "layer" else _group_nodes(series, grouping)
+    met = {id_: others[id_] for id_, _ in times if id_ in others}
+    numbers = {node: number for number, node in enumerate(sorted(set(met.values())), len(nodes))}
+    index |= {id_: numbers[node] for id_, node in met.items()}
+    nodes += numbers
+    backends += [None] * len(numbers)
 
     pieces: dict[tuple[int, bool], list[tuple[Array, Array]]] = {}
     outside = durations.astype(float)
@@ -170,8 +244,9 @@ def network_run(series: Series, counted: Array, sample: Array, times: _Times, na
         return Measure(len(values), found, float(share), found if device else estimate(values / slow[places]))
 
     return NetworkRun(
-        Graph(series.network.name, tuple(nodes)),
-        [layer.backend for layer in layers] + [None] * len(spans),
+        series.network,
+        Graph(series.name, tuple(nodes)),
+        backends,
         inference,
         measure(np.arange(len(outside)), outside.clip(0)) if pieces else None,
         {key: measure(*row, device=key[1]) for key, row in rows.items()},

@@ -8,7 +8,8 @@ import numpy as np
 from layerscope_server.explain.model import Reading
 from layerscope_server.explain.shifts import spread
 from layerscope_server.query.database import Database
-from layerscope_server.query.inferences import Array, groups
+from layerscope_server.query.durations import Array
+from layerscope_server.query.inferences import groups
 
 _LEAST_LEVEL_CHANGE, _LEAST_RATE_CHANGE, _LEAST_SPREADS = 0.03, 0.2, 4
 _COUNTERS = "SELECT id, name, unit, kind, core, multiplier FROM counters"
@@ -39,8 +40,8 @@ class Counters:
         distances = np.maximum(since[theirs] - until[ours].max(), since[ours].min() - until[theirs])
         for id_, name, unit, kind, period, during in self._counters:
             apart = theirs[distances > period]  # the others share a sample with ours
-            sides = during[ours], during[apart if len(apart) else theirs]
-            values, usuals = (side[np.isfinite(side)] for side in sides)
+            values, usuals = during[ours], during[apart if len(apart) else theirs]
+            values, usuals = values[np.isfinite(values)], usuals[np.isfinite(usuals)]
             if not len(values) or not len(usuals):
                 continue
             value, usual = float(np.median(values)), float(np.median(usuals))

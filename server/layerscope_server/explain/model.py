@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from layerscope_server.report.model import Loss
+from layerscope_server.query.caveats import Loss
 
 
 class Pattern(StrEnum):
@@ -19,7 +19,7 @@ class Cause:
     """A part of the inference that took longer than usual. For a shift to faster, one that took less."""
 
     kind: str
-    """`layer`, `device`, `span`, `inference` (of another network) or `gap`."""
+    """`layer`, `device`, `span`, `inference` (of another network), `gap`, or what layers are grouped by."""
     name: str
     title: str
     layer: int | None
@@ -61,6 +61,8 @@ class Reading:
 
 @dataclass(slots=True, kw_only=True)
 class Evidence:
+    """What sets some inferences apart from the usual ones."""
+
     text: str = ""
     causes: list[Cause] = field(default_factory=list)
     meanwhile: list[Activity] = field(default_factory=list)
@@ -97,9 +99,14 @@ class Shift(Evidence):
 
 @dataclass(slots=True, kw_only=True)
 class NetworkExplanation:
+    """Of one network in one recording."""
+
+    recording: str
     id: int
     name: str
     count: int
+    with_layers: int
+    """Both include the warm-up."""
     median_ns: int
     stalls: int
     """Inferences that stand out from those around them."""
@@ -112,8 +119,11 @@ class NetworkExplanation:
 @dataclass(slots=True, kw_only=True)
 class Explanation:
     schema: int = 1
+    by: str
     recording: str
+    """With commas between, if there are several."""
     process: str
+    conditions: list[str]
     networks: list[NetworkExplanation]
     loss: Loss
     notes: list[str]

@@ -2,31 +2,43 @@
 
 from collections.abc import Iterator
 
-from layerscope_server.explain.model import Evidence, Explanation, Reading
-from layerscope_server.render.answer import lost, signed
-from layerscope_server.report.outline import Cell, Section
-from layerscope_server.text import duration, plural
+from layerscope_server.explain.model import Evidence, Explanation, Inference, NetworkExplanation, Reading
+from layerscope_server.render.answer import Answer
+from layerscope_server.render.sections import Cell, Section, closing
+from layerscope_server.text import duration, plural, signed
 
 _MOST_THREADS, _MOST_COUNTERS = 3, 6
 
 
-def outline(explanation: Explanation) -> Iterator[Section]:
-    yield Section(explanation.process or "unnamed process", [explanation.recording], opening=True)
+def present(explanation: Explanation) -> Answer:
+    return Answer(explanation, lambda: _sections(explanation))
+
+
+def _sections(explanation: Explanation) -> Iterator[Section]:
+    facts = ", ".join([explanation.recording, *explanation.conditions])
+    yield Section(explanation.process or "unnamed process", [facts], opening=True)
     for network in explanation.networks:
-        shifts = plural(network.shift_count, "lasting shift") if network.shift_count else "no lasting shift"
-        if len(network.shifts) < network.shift_count:
-            shifts += f", of which the {len(network.shifts)} largest follow"
-        facts = f"{plural(network.count, 'inference')}, median {duration(network.median_ns)}"
-        yield Section(network.name, [f"{facts}; {network.stalls:,} stood out; {shifts}"], opening=True)
+        alone = network.recording == explanation.recording
+        yield Section(
+            network.name if alone else f"{network.name} in {network.recording}", [_facts(network)], opening=True
+        )
         for shift in network.shifts:
             title = f"Shift to {'slower' if shift.change_percent > 0 else 'faster'} at inference {shift.number:,}"
             yield _evidence(title, shift, ["After", "Before", "Change"], "before")
-        for inference in network.inferences:
-            yield _evidence(f"Inference {inference.number:,}", inference, ["Took", "Usual", "Excess"], "usually")
-    if loss := list(lost(explanation.loss)):
-        yield Section("Loss", loss, warning=True)
-    if explanation.notes:
-        yield Section("Notes", explanation.notes, warning=True)
+        yield from map(inference_section, network.inferences)
+    yield from closing(str(explanation.loss), explanation.notes)
+
+
+def _facts(network: NetworkExplanation) -> str:
+    shifts = plural(network.shift_count, "lasting shift") if network.shift_count else "no lasting shift"
+    if len(network.shifts) < network.shift_count:
+        shifts += f", of which the {len(network.shifts)} largest follow"
+    times = f"{plural(network.count, 'inference')}, median {duration(network.median_ns)}"
+    return f"{times}; {network.stalls:,} stood out; {shifts}"
+
+
+def inference_section(inference: Inference) -> Section:
+    return _evidence(f"Inference {inference.number:,}", inference, ["Took", "Usual", "Excess"], "usually")
 
 
 def _evidence(title: str, evidence: Evidence, figures: list[str], usually: str) -> Section:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from layerscope_server.estimates import estimate
-from layerscope_server.query.inferences import Array
+from layerscope_server.query.durations import Array
 
 LEAST_CHANGE = math.log(1.05)
 SHORTEST = 15

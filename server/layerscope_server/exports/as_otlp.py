@@ -14,7 +14,6 @@ from opentelemetry.proto.trace.v1.trace_pb2 import ResourceSpans, ScopeSpans, Sp
 
 import layerscope
 from layerscope_server.exports.extract import Extract, Subject
-from layerscope_server.query.public_views import clock_offset
 from layerscope_server.store.manifest import Ending
 from layerscope_server.text import printable
 
@@ -101,10 +100,10 @@ class _Ids:
 
 def _wall_offset(extract: Extract) -> int:
     snapshot = extract.snapshot
-    if (offset := clock_offset(snapshot)) is not None:
-        return offset
+    if snapshot.clock_offset_ns is not None:
+        return snapshot.clock_offset_ns
     query = "SELECT least(min(start_ns), (SELECT min(loaded_ns) FROM networks)), max(start_ns + duration_ns)"
-    ((first, last),) = extract.database.execute(f"{query} FROM stored.spans").fetchall()
+    ((first, last),) = extract.database.execute(f"{query} FROM stored_spans").fetchall()
     if last is None or first >= _YEAR_2001:  # Unix time already
         return 0
     if snapshot.manifest.ending == Ending.IMPORTED:

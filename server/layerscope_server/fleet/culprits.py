@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from layerscope_server.report.model import Network
 
 
-def typical_times(network: Network, medians: Mapping[int, int] | None = None) -> dict[int, float]:
+def median_self_times(network: Network, medians: Mapping[int, int] | None = None) -> dict[int, float]:
     """What each layer costs an inference: its median less its children's, or else its kernels' if that is more.
 
     `medians` stand in for the layers' own `p50_ns`, and a layer that they lack is left out.

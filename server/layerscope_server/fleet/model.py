@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from layerscope_server.query.caveats import Loss
 from layerscope_server.report import model
 
 Group = dict[str, str | None]
@@ -10,6 +11,8 @@ Group = dict[str, str | None]
 
 @dataclass(slots=True, kw_only=True)
 class Outlier:
+    """A device on which a network runs unlike it does on the rest of its cohort."""
+
     device: str
     inferences: int
     p50_ns: int
@@ -60,12 +63,14 @@ class Recording:
 class Report:
     schema: int = 1
     by: str
+    percentiles: str
     archive: str
     selection: str
+    conditions: list[str]
     group_by: list[str]
     warmup: int
     devices: int
-    loss: model.Loss
+    loss: Loss
     networks: list[Network]
     undescribed: list[Undescribed]
     spans: list[NamedSpan]

@@ -2,16 +2,11 @@
 
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
-from layerscope_server.fleet import queries
-from layerscope_server.fleet.culprits import culprit, typical_times
+from layerscope_server.fleet.culprits import culprit, median_self_times
 from layerscope_server.fleet.model import Network, Outlier
-from layerscope_server.fleet.scope import Scope
-from layerscope_server.report.model import Times
-
-ByDevice = dict[tuple[int, int], dict[int, Times]]
-"""By cohort and slot, the times of each device's inferences."""
+from layerscope_server.query.measurements import MeasuredNetwork, Measurements
 
 LEAST_DEVICES = 3
 LEAST_INFERENCES = 3  # with fewer, a cold first one could be the median
@@ -20,25 +15,29 @@ _MAD_OF_A_NORMAL = 0.6745
 _LEAST_RATIO = 1.2  # where devices agree closely, a score alone would name differences that nobody cares about
 
 
-def add_outliers(scope: Scope, networks: dict[tuple[int, int], Network], devices: ByDevice) -> None:
-    """`networks` are by cohort and slot, and have their times."""
-    found: list[tuple[tuple[int, int], int, Outlier]] = []
-    for key, every in devices.items():
-        own = {device: times for device, times in every.items() if times.count >= LEAST_INFERENCES}
-        if len(own) >= LEAST_DEVICES:
-            networks[key].devices_compared = len(own)
-            usual = statistics.median_low(times.p50_ns for times in own.values())
-            for device in unusual({device: times.p50_ns for device, times in own.items()}):
-                times = own[device]
-                outlier = Outlier(
-                    device=scope.devices[device], inferences=times.count, p50_ns=times.p50_ns, usual_p50_ns=usual
-                )
-                networks[key].outliers.append(outlier)
-                found.append((key, device, outlier))
-    _explain(scope, networks, found)
+def add_outliers(
+    networks: Sequence[tuple[Network, MeasuredNetwork]], by_device: Callable[[set[str]], Measurements]
+) -> None:
+    """`by_device` measures some devices again, each as a cohort whose last value is the device."""
+    for network, measured in networks:
+        times = {name: pool.times() for name, pool in measured.by_device.items() if pool.count >= LEAST_INFERENCES}
+        if len(times) < LEAST_DEVICES:
+            continue
+        medians = {device: own["p50_ns"] for device, own in times.items()}
+        network.devices_compared, usual = len(times), statistics.median_low(medians.values())
+        network.outliers = [
+            Outlier(device=device, inferences=times[device]["count"], p50_ns=medians[device], usual_p50_ns=usual)
+            for device in unusual(medians)
+        ]
+    found = [(network, outlier) for network, _ in networks for outlier in network.outliers]
+    if found:
+        apart = by_device({outlier.device for _, outlier in found})
+        cohorts = {tuple(cohort.values.values()): cohort for cohort in apart.cohorts}
+        for network, outlier in found:
+            _explain(outlier, network, cohorts[*network.group.values(), outlier.device].networks[network.id])
 
 
-def unusual(medians: dict[int, int]) -> Iterator[int]:
+def unusual(medians: dict[str, int]) -> Iterator[str]:
     """The furthest first. On a logarithmic scale, where half as fast is as far off as twice as fast."""
     logarithms = {device: math.log(max(median, 1)) for device, median in sorted(medians.items())}
     middle = statistics.median(logarithms.values())
@@ -47,21 +46,13 @@ def unusual(medians: dict[int, int]) -> Iterator[int]:
     return (device for device in sorted(distances, key=lambda d: -distances[d]) if distances[device] > limit)
 
 
-def _explain(
-    scope: Scope, networks: dict[tuple[int, int], Network], found: list[tuple[tuple[int, int], int, Outlier]]
-) -> None:
+def _explain(outlier: Outlier, network: Network, on_device: MeasuredNetwork) -> None:
     """Name a recording to open, and the layer whose share of the difference is the greatest."""
-    recordings: dict[tuple[int, int], set[int]] = {}
-    for place in scope.places.values():
-        recordings.setdefault((place.cohort, place.device), set()).add(place.recording)
-    wanted = {number for (cohort, _), device, _ in found for number in recordings[cohort, device]}
-    medians = {tuple(row[:4]): row[4] for row in scope.rows(queries.MEDIANS_BY_DEVICE, wanted)}
-    for (cohort, slot), device, outlier in found:
-        ran = [scope.entries[n] for n in recordings[cohort, device] if slot in scope.structures.dialect_of[n].networks]
-        latest = max(ran, key=lambda entry: (entry.head.manifest.started_unix_ns, entry.id))
-        outlier.recording = f"{scope.catalog.storage.location}/{latest.name}"
-        network = networks[cohort, slot]
-        keys = {layer.id: (cohort, device, layer.id, layer.device_time) for layer in network.layers}
-        own = typical_times(network, {layer: medians[key] for layer, key in keys.items() if key in medians})
-        slower = outlier.p50_ns > outlier.usual_p50_ns
-        outlier.layer, outlier.layer_ns = culprit(typical_times(network), own, slower=slower)
+    snapshots = (member.extent.snapshot for member in on_device.members)
+    outlier.recording = max(snapshots, key=lambda each: (each.manifest.started_unix_ns, each.id)).url or ""
+    pools = {layer.id: on_device.layers.get((layer.id, layer.device_time)) for layer in network.layers}
+    medians = {layer: pool.times()["p50_ns"] for layer, pool in pools.items() if pool and pool.count}
+    slower = outlier.p50_ns > outlier.usual_p50_ns
+    outlier.layer, outlier.layer_ns = culprit(
+        median_self_times(network), median_self_times(network, medians), slower=slower
+    )

@@ -1,27 +1,40 @@
 """What a fleet's report says to a person."""
 
+import functools
 import itertools
 import math
 import shlex
 from collections import Counter
 from collections.abc import Iterator
 
-from layerscope_server.fleet.culprits import culprit, typical_times
+from layerscope_server.fleet import rows as csv_rows
+from layerscope_server.fleet.culprits import culprit, median_self_times
 from layerscope_server.fleet.model import Group, Network, Report
-from layerscope_server.render.answer import lost, signed
+from layerscope_server.query.durations import Times
+from layerscope_server.render.answer import Answer
+from layerscope_server.render.sections import Cell, Section, closing
 from layerscope_server.report import outline as single
-from layerscope_server.report.model import Times, ranking, weight
-from layerscope_server.report.outline import Cell, Section
-from layerscope_server.text import duration, plural, printable
+from layerscope_server.report.model import ranking, weight
+from layerscope_server.text import duration, plural, printable, signed
 
 _MOST_COLUMNS, _MOST_OUTLIERS, _MOST_NOTES = 8, 20, 20  # JSON has them all
 _NONE = "(none)"
 
 
-def outline(report: Report) -> Iterator[Section]:
+def present(report: Report) -> Answer:
+    return Answer(
+        report,
+        functools.partial(_sections, report),
+        columns=csv_rows.columns(report),
+        rows=functools.partial(csv_rows.rows, report),
+        asides=([f"Loss: {report.loss}"] if report.loss.count else []) + report.notes,
+    )
+
+
+def _sections(report: Report) -> Iterator[Section]:
     spans = sum(recording.spans for recording in report.recordings)
     facts = [f"{plural(len(report.recordings), 'recording')} from {plural(report.devices, 'device')}"]
-    facts += [plural(spans, "span"), report.selection]
+    facts += [plural(spans, "span"), report.selection, *report.conditions]
     facts += [f"leaving out {plural(report.warmup, 'warm-up inference')} of each"] if report.warmup else []
     yield Section(report.archive, [", ".join(filter(None, facts))], opening=True)
     variants = [list(own) for _, own in itertools.groupby(report.networks, key=lambda network: network.structure)]
@@ -43,11 +56,7 @@ def outline(report: Report) -> Iterator[Section]:
         yield single.spans_section("Of unknown networks or layers", "Kind", rows)
     if named := [(_within(span.name, span.group), span) for span in report.spans]:
         yield single.spans_section("Named spans", "Span", list[tuple[str, Times]](named))
-    if loss := list(lost(report.loss)):
-        yield Section("Loss", loss, warning=True)
-    if report.notes:
-        more = [f"JSON has {len(report.notes) - _MOST_NOTES:,} more."] if report.notes[_MOST_NOTES:] else []
-        yield Section("Notes", report.notes[:_MOST_NOTES] + more, warning=True)
+    yield from closing(str(report.loss), report.notes, _MOST_NOTES)
 
 
 def _within(name: str, group: Group) -> str:
@@ -94,7 +103,7 @@ def _change(before: Network, after: Network) -> list[Cell]:
     if not before.inferences.p50_ns or not after.inferences.count:
         return ["", ""]
     whole = after.inferences.p50_ns / before.inferences.p50_ns - 1
-    layer, change = culprit(typical_times(before), typical_times(after), slower=whole >= 0)
+    layer, change = culprit(median_self_times(before), median_self_times(after), slower=whole >= 0)
     return [f"{whole:+.1%}", "" if layer is None else f"{after.titles()[layer]} {signed(change)}"]
 
 

@@ -1,38 +1,29 @@
 """The rows of `report --format csv`, with a column for each key of `--group-by`, and a row for each outlier."""
 
-import csv
-from collections.abc import Iterator
-from types import SimpleNamespace
-from typing import Any, TextIO
+from collections.abc import Iterable, Iterator
 
 from layerscope_server.fleet.model import Group, Report
+from layerscope_server.render.answer import Row
 from layerscope_server.report import rows as single
-from layerscope_server.report.model import Undescribed
-from layerscope_server.text import spreadsheet_text
 
 
-def write(report: Report, file: TextIO) -> None:
+def columns(report: Report) -> list[str]:
     shared = [column for column in single.COLUMNS if column != "recording"]
-    columns = [*(f"group.{key}" for key in report.group_by), *shared, "structure", "recordings", "devices"]
-    writer = csv.DictWriter(file, columns, lineterminator="\n")
-    writer.writeheader()
-    for group, row in _rows(report):
-        row |= {f"group.{key}": value for key, value in group.items()}
-        writer.writerow({key: spreadsheet_text(cell) if isinstance(cell, str) else cell for key, cell in row.items()})
+    return [*(f"group.{key}" for key in report.group_by), *shared, "structure", "recordings", "devices"]
 
 
-def _rows(report: Report) -> Iterator[tuple[Group, dict[str, object]]]:
-    def rows(**only: object) -> Iterator[dict[str, object]]:
-        part: Any = SimpleNamespace(**{"networks": [], "spans": [], "undescribed": Undescribed()} | only, by=report.by)
-        return single.rows_of(part)
-
+def rows(report: Report) -> Iterator[Row]:
     for network in report.networks:
         about = {"structure": network.structure, "recordings": network.recordings, "devices": network.devices}
-        yield from ((network.group, row | about) for row in rows(networks=[network]))
+        yield from _in(network.group, (row | about for row in single.network_rows(network, report.by)))
         for outlier in network.outliers:
             row = {"kind": "outlier", "network": network.name, "name": outlier.device, "structure": network.structure}
-            yield network.group, {**row, "count": outlier.inferences, "p50_ns": outlier.p50_ns}
+            yield from _in(network.group, [{**row, "count": outlier.inferences, "p50_ns": outlier.p50_ns}])
     for span in report.spans:
-        yield from ((span.group, row) for row in rows(spans=[span]))
-    for own in report.undescribed:
-        yield from ((own.group, row) for row in rows(undescribed=own))
+        yield from _in(span.group, [single.span_row(span)])
+    for undescribed in report.undescribed:
+        yield from _in(undescribed.group, single.undescribed_rows(undescribed))
+
+
+def _in(group: Group, found: Iterable[Row]) -> Iterator[Row]:
+    return (row | {f"group.{key}": value for key, value in group.items()} for row in found)

@@ -1,14 +1,17 @@
 """What a runtime has been doing lately: rates, latencies and the hottest layers, from a bounded number of spans."""
 
-import math
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from layerscope_server.live.follower import Columns
+from layerscope_server.query.definitions import Definitions
+from layerscope_server.query.grouping import NO_GROUP, Grouping
+from layerscope_server.query.inferences import percentile
+from layerscope_server.query.recording import self_times
 from layerscope_server.timeline.codes import SpanKind
-from layerscope_server.timeline.definitions import Row
 
 WINDOW_NS = 10 * 10**9
 """Rates, percentiles and layers cover this long, or else as much as is kept."""
@@ -31,6 +34,8 @@ class Pace(NamedTuple):
 
 
 class Hot(NamedTuple):
+    """A row of the hottest: a layer, a group of layers, or a named span."""
+
     name: str
     op: str | None
     backend: str | None
@@ -43,12 +48,16 @@ class Hot(NamedTuple):
 
 @dataclass(slots=True)
 class Heat:
+    """Where a network's time went lately."""
+
     layers: list[Hot] = field(default_factory=list)
     covers_ns: int = 0
     until_ns: int = 0
 
 
 class Activity:
+    """The latest spans of one runtime."""
+
     def __init__(self) -> None:
         self.latest_ns = 0
         # By the network that the spans name. Layers that were sent after their inference name none.
@@ -60,7 +69,9 @@ class Activity:
         self.latest_ns = int(ends.max(initial=self.latest_ns, where=spans["device_time"] == 0))
         times = {"end": ends, "duration": spans["duration_ns"]}
         _keep(self._inferences, spans["network"], is_inference, times)
-        work = times | {name: spans[name] for name in ("layer", "kind", "device_time", "children_ns")}
+        work = times | {
+            name: spans[name] for name in ("layer", "kind", "device_time", "children_ns", "id", "parent", "network")
+        }
         _keep(self._others, spans["network"], ~is_inference & (spans["kind"] != SpanKind.LOAD), work)
 
     def networks(self) -> list[int]:
@@ -75,26 +86,26 @@ class Activity:
         ends, durations = kept["end"], kept["duration"]
         now = max(now_ns or 0, int(ends.max()))
         ages, known = now - ends, max(1, now - int((ends - durations).min()))
-        recent = np.sort(durations[ages < WINDOW_NS])
-        p50, p99 = (int(recent[math.ceil(p * len(recent) / 100) - 1]) if len(recent) else None for p in (50, 99))
+        recent = durations[ages < WINDOW_NS]
+        p50, p99 = (percentile(recent, percent) if len(recent) else None for percent in (50, 99))
         history_ns = min(known, HISTORY_NS)
         history = _medians(ages, durations, history_ns, points)
         return Pace(len(recent) * 1e9 / min(known, WINDOW_NS), p50, p99, history, history_ns)
 
-    def heat(self, network: int, tables: dict[str, list[Row]]) -> Heat:
+    def heat(self, network: int, definitions: Definitions, grouping: Grouping) -> Heat:
         """Of the last window in which the network had layer times, the hottest first."""
-        layers = {row["id"]: row for row in tables["layers"]}
-        layers |= {row["workload"]: layers[row["layer"]] for row in tables["adoptions"] if row["layer"] in layers}
+        labels = _labels(definitions, grouping)
         pieces = [self._others[network]] if network != NO_NETWORK and network in self._others else []
         if late := self._others.get(NO_NETWORK):
-            own = [id_ for id_, row in layers.items() if row["network"] == (None if network == NO_NETWORK else network)]
-            pieces.append(_rows(late, np.isin(late["layer"], own)))
+            own = {layer.id for layer in definitions.layers_of(None if network == NO_NETWORK else network)}
+            own |= {workload for workload, layer in definitions.adoptions.items() if layer in own}
+            pieces.append(_rows(late, np.isin(late["layer"], list(own))))
         if not sum(len(piece["end"]) for piece in pieces):
             return Heat()
         spans = _joined(pieces)
         until = int(spans["end"].max())
         spans = _rows(spans, until - spans["end"] < WINDOW_NS)
-        return Heat(_ranked(spans, layers), until - int((spans["end"] - spans["duration"]).min()), until)
+        return Heat(_ranked(spans, labels), until - int((spans["end"] - spans["duration"]).min()), until)
 
 
 def _keep(kept: dict[int, Columns], networks: Any, wanted: Any, spans: Columns) -> None:
@@ -120,19 +131,38 @@ def _medians(ages: Any, durations: Any, history_ns: int, points: int) -> list[fl
     return [float(np.median(part)) if len(part) else None for part in np.split(durations[order], edges)[1:-1]]
 
 
-def _ranked(spans: Columns, layers: dict[int, Row]) -> list[Hot]:
-    totals: dict[tuple[int | None, bool], list[int]] = {}
+class _Label(NamedTuple):
+    """What tells one row from another."""
+
+    name: str
+    op: str | None = None
+    backend: str | None = None
+    layer: int | None = None
+
+
+def _labels(definitions: Definitions, grouping: Grouping) -> dict[int, _Label]:
+    """By the id that a span has for its layer."""
+    labels = {id_: _Label(layer.name, layer.op, layer.backend, id_) for id_, layer in definitions.layers.items()}
+    if grouping.by != "layer":
+        groups = grouping.groups(layer for layer in definitions.layers.values() if layer.network is not None)
+        labels |= {id_: _Label(name or NO_GROUP) for id_, name in groups.items()}
+    return labels | {workload: labels[layer] for workload, layer in definitions.adoptions.items() if layer in labels}
+
+
+def _ranked(spans: Columns, labels: dict[int, _Label]) -> list[Hot]:
+    stored = {"start_ns": spans["end"] - spans["duration"], "duration_ns": spans["duration"]}
+    own_ns = self_times(spans | stored)
+    runs, self_ns = Counter[tuple[_Label, bool]](), Counter[tuple[_Label, bool]]()
     for device in False, True:
-        side = _rows(spans, spans["device_time"] == device)
-        ids, positions, counts = np.unique(side["layer"], return_inverse=True, return_counts=True)
-        sums = np.bincount(positions, side["duration"] - side["children_ns"], len(ids))
-        for id_, runs, self_ns in zip(ids.tolist(), counts.tolist(), sums.tolist(), strict=True):
-            total = totals.setdefault((layers[id_]["id"] if id_ in layers else None, device), [0, 0])
-            total[:] = total[0] + runs, total[1] + round(self_ns)
-    whole = sum(self_ns for (_, device), (_, self_ns) in totals.items() if not device) or 1
-    ranked = []
-    for (id_, device), (runs, self_ns) in totals.items():
-        row = layers[id_] if id_ is not None else {"name": "(unknown layers)"}
-        share = None if device else self_ns / whole
-        ranked.append(Hot(row["name"], row.get("operator"), row.get("backend"), device, runs, self_ns, share))
-    return sorted(ranked, key=lambda hot: -hot.self_ns)
+        on_this_clock = spans["device_time"] == device
+        ids, positions, counts = np.unique(spans["layer"][on_this_clock], return_inverse=True, return_counts=True)
+        sums = np.bincount(positions, own_ns[on_this_clock], len(ids))
+        for id_, count, total in zip(ids.tolist(), counts.tolist(), sums.tolist(), strict=True):
+            key = labels.get(id_, _Label("(unknown layers)")), device
+            runs[key] += count
+            self_ns[key] += round(total)
+    whole = sum(time for (_, device), time in self_ns.items() if not device) or 1
+    return [
+        Hot(label.name, label.op, label.backend, device, runs[label, device], time, None if device else time / whole)
+        for (label, device), time in self_ns.most_common()
+    ]

@@ -69,7 +69,7 @@ class Follower:
                 with pq.ParquetFile(part.path / "spans.parquet") as file:
                     table = file.read(use_threads=False)
                 yield {name: table[name].to_numpy() for name in SPAN_COLUMNS}
-            self.indexer, position = resume_indexer(last), last.end
+            self.indexer, position = resume_indexer(self._recording, last), last.end
         self._offset = max((offset for offset in self._recording.segments() if offset <= position), default=-1)
 
     @contextlib.contextmanager

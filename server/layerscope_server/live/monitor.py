@@ -10,14 +10,13 @@ from layerscope_protocol.errors import RemoteProtocolError
 from layerscope_server.errors import InputError
 from layerscope_server.live.activity import NO_NETWORK, Activity
 from layerscope_server.live.follower import Follower
-from layerscope_server.report.model import Report, network_names
-from layerscope_server.report.overview import overview
+from layerscope_server.query.definitions import Definitions
+from layerscope_server.sources.terms import Terms
 from layerscope_server.store.compression import zstd
 from layerscope_server.store.folder import Store
 from layerscope_server.store.manifest import Manifest
 from layerscope_server.store.recording import Recording
-from layerscope_server.store.snapshot import Snapshot
-from layerscope_server.timeline.definitions import Row
+from layerscope_server.store.snapshot import LocalIndex, Snapshot
 
 LINGER_SECONDS = 60
 """How long a runtime stays in view after it has ended."""
@@ -25,12 +24,14 @@ _DAMAGE = (InputError, RemoteProtocolError, OSError, EOFError, zstd.ZstdError, p
 
 
 class Runtime:
+    """A recording that is being followed."""
+
     def __init__(self, recording: Recording, manifest: Manifest) -> None:
         self.recording, self.manifest = recording, manifest
         self.follower, self.activity = Follower(recording), Activity()
         self.problem: str | None = None
         self._finished = False
-        self._tables: tuple[int, dict[str, list[Row]]] | None = None
+        self._definitions: tuple[int, Definitions] | None = None
 
     def refresh(self, deadline: float) -> None:
         if self._finished:
@@ -54,30 +55,41 @@ class Runtime:
         silence = max(0, round((time.time() - self.follower.written) * 1e9))
         return min(max(self.activity.latest_ns, self.follower.sampled_ns) + silence, (1 << 63) - 1)
 
-    def overview(self) -> Report:
-        return overview(Snapshot(self.recording.id, [], self.follower.indexer.summary, self.manifest, stored=True))
+    def snapshot(self) -> Snapshot:
+        """For its loss and its notes. It has no parts."""
+        return Snapshot(self.recording.id, LocalIndex(), self.follower.indexer.summary, self.manifest, stored=True)
 
-    def tables(self) -> dict[str, list[Row]]:
+    def definitions(self) -> Definitions:
         indexer = self.follower.indexer
-        if not self._tables or self._tables[0] != indexer.summary.bytes:
-            self._tables = indexer.summary.bytes, indexer.definitions.tables()
-        return self._tables[1]
+        if not self._definitions or self._definitions[0] != indexer.summary.bytes:
+            self._definitions = indexer.summary.bytes, Definitions.from_tables(indexer.definitions.tables())
+        return self._definitions[1]
 
     def networks(self) -> dict[int, str]:
         """Those that have run lately, with their names. There is always one entry."""
-        names = network_names(self.tables()["networks"])
-        names[NO_NETWORK] = "(named spans)"
-        return {id_: names.get(id_, "(unknown)") for id_ in self.activity.networks()} or {NO_NETWORK: ""}
+        ran = self.activity.networks()
+        names = self.definitions().network_names(set(ran) - {NO_NETWORK}) | {NO_NETWORK: "(named spans)"}
+        return {id_: names[id_] for id_ in ran} or {NO_NETWORK: ""}
 
 
 class Monitor:
-    """Follows the recordings in `chosen`. With none, it follows the live ones, and failing those the latest."""
+    """Follows the recordings in `chosen`. With none, it follows the live ones, and failing those the latest.
 
-    def __init__(self, store: Store, chosen: Sequence[Recording], on_follow: Callable[[Recording], None]) -> None:
+    With `terms`, it sees only the recordings that match them, now or later.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        chosen: Sequence[Recording],
+        on_follow: Callable[[Recording], None],
+        terms: Sequence[Terms] = (),
+    ) -> None:
         self.store = store
         self.runtimes: list[Runtime] = []
         self.damaged = 0
-        self._chosen, self._on_follow = chosen, on_follow
+        self._chosen, self._on_follow, self._terms = chosen, on_follow, terms
+        self._matching: dict[Recording, bool] = {}
         self._manifests: dict[Recording, tuple[tuple[int, int], Manifest]] = {}
         self._seen_live: dict[Recording, float] = {}
         self._started = False
@@ -102,12 +114,14 @@ class Monitor:
         """The oldest first, so that a row stays where it is when another runtime connects."""
         now, known = time.monotonic(), self._manifests
         self._manifests, self.damaged = {}, 0
-        for recording in self._chosen or self.store.recordings():
+        for recording in self._chosen if self._chosen and not self._terms else self.store.recordings():
             try:
                 stat = recording.manifest_path.stat()
                 version, manifest = known.get(recording, (None, None))
                 if not manifest or not manifest.ending or version != (stat.st_ino, stat.st_mtime_ns):
                     manifest = recording.manifest()
+                if not self._matches(recording, manifest):
+                    continue
             except FileNotFoundError:
                 continue  # removed
             except InputError:
@@ -119,4 +133,11 @@ class Monitor:
         self._started = True
         self._seen_live = {each: seen for each, seen in self._seen_live.items() if now - seen <= LINGER_SECONDS}
         found = sorted(((each, kept[1]) for each, kept in self._manifests.items()), key=lambda p: p[1].started_unix_ns)
-        return [pair for pair in found if self._chosen or pair[0] in self._seen_live] or found[-1:]
+        return [pair for pair in found if pair[0] in self._chosen or pair[0] in self._seen_live] or found[-1:]
+
+    def _matches(self, recording: Recording, manifest: Manifest) -> bool:
+        if not self._terms or recording in self._chosen:
+            return True
+        if recording not in self._matching:
+            self._matching[recording] = any(terms.match(recording, manifest) for terms in self._terms)
+        return self._matching[recording]

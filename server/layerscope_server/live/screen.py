@@ -1,6 +1,6 @@
 """One screen of `layerscope top`, as lines that fit the terminal."""
 
-import dataclasses
+import contextlib
 import statistics
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -8,9 +8,12 @@ from typing import NamedTuple
 from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
+from layerscope_server.errors import InputError
 from layerscope_server.live.activity import WINDOW_NS, Heat, Pace
 from layerscope_server.live.monitor import Monitor, Runtime
-from layerscope_server.report.outline import describe_loss
+from layerscope_server.query.caveats import Loss, warnings
+from layerscope_server.query.grouping import BY_LAYER, Grouping
+from layerscope_server.query.selection import Selection
 from layerscope_server.text import duration, plural, printable
 
 Key = tuple[str, int]
@@ -20,6 +23,7 @@ _GAP = 2
 _NAME, _SHORT_LAYER, _SHORT_NAME = 60, 36, 14
 _FEWEST_POINTS, _MOST_POINTS = 8, 60
 _BAR = 10
+_EVERYTHING = Selection(())
 
 
 class _Column(NamedTuple):
@@ -32,15 +36,29 @@ class _Column(NamedTuple):
 
 
 class Screen:
-    def __init__(self, monitor: Monitor, *, ascii_only: bool, interactive: bool) -> None:
-        self._monitor, self._interactive = monitor, interactive
+    """Of the `selection`, only the network counts: the monitor has the sources, and the time is always the latest."""
+
+    def __init__(
+        self,
+        monitor: Monitor,
+        selection: Selection = _EVERYTHING,
+        grouping: Grouping = BY_LAYER,
+        *,
+        ascii_only: bool,
+        interactive: bool,
+    ) -> None:
+        self._monitor, self._selection, self._grouping, self._interactive = monitor, selection, grouping, interactive
         self._levels, self._block, self._cut = ("_.-=+*#", "#", "~") if ascii_only else ("▁▂▃▄▅▆▇█", "█", "…")
         self._chosen: Key | None = None
 
     def _rows(self) -> tuple[dict[Key, tuple[Runtime, str]], int]:
         """With the position of the selected one. Until the user chooses, that is the first of a live runtime."""
         runtimes = self._monitor.runtimes
-        rows = {(r.recording.id, id_): (r, name) for r in runtimes for id_, name in r.networks().items()}
+        names = [runtime.networks() for runtime in runtimes]
+        rows: dict[Key, tuple[Runtime, str]] = {}
+        with contextlib.suppress(InputError):  # the network may be yet to run
+            for runtime, own, wanted in zip(runtimes, names, self._selection.networks(names), strict=True):
+                rows |= {(runtime.recording.id, id_): (runtime, name) for id_, name in own.items() if id_ in wanted}
         live = (key for key, (runtime, _) in rows.items() if not runtime.manifest.ending)
         selected = self._chosen if self._chosen in rows else next(live, None)
         return rows, list(rows).index(selected) if selected else 0
@@ -54,7 +72,10 @@ class Screen:
         rows, position = self._rows()
         keys, lines = list(rows), [self._title(width)]
         if not keys:
-            lines += [Text(), Text("Waiting for a runtime. `layerscope serve` collects from them.")]
+            waiting = "Waiting for a runtime. `layerscope serve` collects from them."
+            if self._monitor.runtimes:
+                waiting = printable(f"Waiting for the network {self._selection.network} to run.")
+            lines += [Text(), Text(waiting)]
         elif height is None:
             lines += self._overview(rows, None, width)
             for key in keys:
@@ -114,15 +135,14 @@ class Screen:
         return "".join(" " if v is None else self._levels[min(int(v / top * levels), levels - 1)] for v in pace.history)
 
     def _detail(self, runtime: Runtime, name: str, network: int, width: int, most: int) -> Iterator[Text]:
-        report, now = runtime.overview(), runtime.now_ns
+        now = runtime.now_ns
         total = plural(runtime.follower.indexer.summary.inferences, "inference")
         title = printable(": ".join(filter(None, (runtime.manifest.process, name))))
         about = f"  {runtime.recording.id}, pid {runtime.manifest.pid}, {total} in all"
         yield Text.assemble((self._fit(title, max(_SHORT_NAME, width - len(about))), "bold"), (about, "dim"))
-        loss = describe_loss(report.loss)
-        for warning in [runtime.problem] if runtime.problem else [f"Loss: {loss}"] * bool(loss) + report.notes[:2]:
+        for warning in [runtime.problem] if runtime.problem else warnings(runtime.snapshot())[:3]:
             yield Text(printable(warning), "yellow")
-        heat = runtime.activity.heat(network, runtime.tables())
+        heat = runtime.activity.heat(network, runtime.definitions(), self._grouping)
         if heat.layers:
             age = (now or runtime.activity.latest_ns) - heat.until_ns
             ago = f", {duration(age)} ago" * (age > WINDOW_NS)
@@ -135,7 +155,7 @@ class Screen:
         layers = heat.layers[:most]
         scale = _BAR / (max(hot.share or 0 for hot in layers) or 1)
         columns = [
-            _Column("Layer", [hot.name + " (device)" * hot.device_time for hot in layers], 6),
+            _Column(self._grouping.by.capitalize(), [hot.name + " (device)" * hot.device_time for hot in layers], 6),
             _Column("Op", [hot.op or "" for hot in layers], 1),
             _Column("Backend", [hot.backend or "" for hot in layers], 2),
             _Column("", [self._block * round((hot.share or 0) * scale) for hot in layers], 0, style="cyan"),
@@ -186,5 +206,4 @@ def _time(nanoseconds: object) -> str:
 
 
 def _lost(runtime: Runtime) -> int:
-    loss = runtime.overview().loss
-    return int(sum(dataclasses.astuple(loss))) - loss.gap_bytes
+    return Loss.of([runtime.snapshot()]).count

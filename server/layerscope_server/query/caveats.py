@@ -1,16 +1,83 @@
-"""What a reader must know before trusting a report's numbers, and what to do when it has none."""
+"""What a reader must know before trusting any figure: what was lost, and what to do when there is nothing."""
 
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 from layerscope_protocol.labels import ARMNN_INFO, CLIENT_INFO
-from layerscope_server.report.model import Report
 from layerscope_server.store.manifest import Ending
 from layerscope_server.store.snapshot import Snapshot
 from layerscope_server.text import ARMNN_OPTIONS, plural, size
 
+_WORDS = {
+    "incomplete_inferences": ("incomplete inference", ""),
+    "incomplete_executions": ("incomplete execution", ""),
+    "executions_without_layer": ("execution", " of an unknown layer"),
+    "dropped": ("span", " dropped by the sender"),
+    "sampled_out": ("span", " sampled out"),
+    "stray_events": ("event", " without a span"),
+    "unreadable_packets": ("unreadable packet", ""),
+    "gaps": ("gap", " in the stream"),
+}
 
-def notes(snapshot: Snapshot, report: Report) -> list[str]:
-    return [*about_the_stream(snapshot), *_about_the_timeline(snapshot, report)]
+
+@dataclass(slots=True, kw_only=True)
+class Loss:
+    """What happened in a runtime and is in no figure."""
+
+    incomplete_inferences: int = 0
+    incomplete_executions: int = 0
+    executions_without_layer: int = 0
+    dropped: int = 0
+    sampled_out: int = 0
+    stray_events: int = 0
+    unreadable_packets: int = 0
+    gaps: int = 0
+    gap_bytes: int = 0
+
+    @classmethod
+    def of(cls, snapshots: Sequence[Snapshot], executions_without_layer: int = 0) -> "Loss":
+        """From each one's start. Only the spans themselves can tell how many have no layer."""
+        loss = cls(executions_without_layer=executions_without_layer)
+        for snapshot in snapshots:
+            summary, manifest = snapshot.summary, snapshot.manifest
+            ended = not snapshot.live  # until then, what is open may yet finish
+            loss.incomplete_inferences += summary.evicted_inferences + ended * summary.open_inferences
+            loss.incomplete_executions += summary.evicted_executions + ended * summary.open_executions
+            loss.dropped += manifest.dropped + summary.dropped
+            loss.sampled_out += manifest.sampled_out + summary.sampled_out
+            loss.stray_events += summary.stray_events + ended * summary.open_events
+            loss.unreadable_packets += summary.problem_count
+            loss.gaps += manifest.gaps
+            loss.gap_bytes += manifest.gap_bytes
+        return loss
+
+    @property
+    def count(self) -> int:
+        return int(sum(dataclasses.astuple(self))) - self.gap_bytes
+
+    def __str__(self) -> str:
+        """Empty if nothing was lost."""
+        counts = ((getattr(self, name), *words) for name, words in _WORDS.items())
+        return ", ".join(plural(count, noun) + rest for count, noun, rest in counts if count)
+
+
+def warnings(snapshot: Snapshot) -> list[str]:
+    """Its loss and its notes, as lines for an answer that has no place of its own for them."""
+    loss = str(Loss.of([snapshot]))
+    return [f"Loss: {loss}"] * bool(loss) + notes(snapshot)
+
+
+def of_each(snapshots: Sequence[Snapshot], lines_of: Callable[[Snapshot], Iterable[str]]) -> list[str]:
+    """Among several recordings, each line names its own."""
+    if len(snapshots) == 1:
+        return list(lines_of(snapshots[0]))
+    return [f"{snapshot.id}: {line}" for snapshot in snapshots for line in lines_of(snapshot)]
+
+
+def notes(snapshot: Snapshot) -> list[str]:
+    """All that can be said without reading a span."""
+    return [*about_the_stream(snapshot), *_about_the_timeline(snapshot)]
 
 
 def about_the_stream(snapshot: Snapshot) -> Iterator[str]:
@@ -22,11 +89,16 @@ def about_the_stream(snapshot: Snapshot) -> Iterator[str]:
     if manifest.ending == Ending.DISCONNECTED:
         yield "The connection broke before the stream's end. The recording goes on if its sender comes back."
     if snapshot.pruned.bytes:
-        yield f"The first {plural(snapshot.pruned.spans, 'span')} were pruned, with the first inference."
+        fate = "are before these dates" if snapshot.cut_by_date else "were pruned"
+        yield f"The first {plural(snapshot.pruned.spans, 'span')} {fate}, with the first inference."
     if manifest.gaps:
         gaps = f"{size(manifest.gap_bytes)} of the stream is missing, in {plural(manifest.gaps, 'gap')}"
         yield f"The relay's spool was full: {gaps}. Counts and counter totals are lower bounds."
     yield from manifest.notes
+    if snapshot.missing_spans:
+        yield f"The archive lacks pieces from the middle, with {plural(snapshot.missing_spans, 'span')}."
+    if snapshot.url and snapshot.live:
+        yield "The recording was still running when its last piece was archived."
     if summary.cut_off and not snapshot.live:
         yield f"At {summary.cut_off}. All before that is counted."
     for problem in summary.problems:
@@ -35,8 +107,8 @@ def about_the_stream(snapshot: Snapshot) -> Iterator[str]:
         yield f"{plural(more, 'more packet')} could not be read; `layerscope dump` shows each."
 
 
-def _about_the_timeline(snapshot: Snapshot, report: Report) -> Iterator[str]:
-    summary, loss = snapshot.summary, report.loss
+def _about_the_timeline(snapshot: Snapshot) -> Iterator[str]:
+    summary, loss = snapshot.summary, Loss.of([snapshot])
     armnn = summary.info == ARMNN_INFO
     if summary.undecoded:
         yield f"The timeline of {summary.undecoded} is not decoded (Arm NN 20.08 and later are). The capture is kept."
@@ -44,19 +116,8 @@ def _about_the_timeline(snapshot: Snapshot, report: Report) -> Iterator[str]:
         yield f"No timeline came. {ARMNN_OPTIONS}"
     elif not summary.spans:
         yield f"No inference or span has finished{' yet' if snapshot.live else ''}."
-    if armnn and report.undescribed.inferences.count:
-        yield (
-            "A network was never described, so its layers have no names. Arm NN describes only what it loads "
-            "after the collector has answered: start the collector first."
-        )
     if armnn and not loss.gaps and (loss.incomplete_inferences or loss.incomplete_executions or loss.stray_events):
         yield (
             "Packets are missing: Arm NN drops them when it is read too slowly or its own buffers fill. "
             "Whole inferences can vanish with them, so the counts are lower bounds."
         )
-    run = sum(counter.total for counter in report.counters if armnn and counter.name == "Inferences run")
-    seen = summary.inferences + summary.evicted_inferences + summary.open_inferences
-    if summary.has_timeline and run > seen and not snapshot.live:
-        yield f"Arm NN counted {plural(run, 'inference')}, and the timeline has {seen:,}: it was off, or lost packets."
-    if any(layer.device_time for network in report.networks for layer in network.layers):
-        yield "Layers marked (device) were timed on the device, not on the host."

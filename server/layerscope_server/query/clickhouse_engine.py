@@ -5,24 +5,29 @@ import importlib.util
 import logging
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, unquote, urlsplit
 
 from layerscope_server.archive.location import require_fleet_extra
+from layerscope_server.archive.reader import ArchivedIndex
 from layerscope_server.archive.storage import Storage
 from layerscope_server.errors import InputError
-from layerscope_server.query.engine import COLUMNS, Rows, Table
+from layerscope_server.query.engine import Extent
+from layerscope_server.timeline.codes import SPAN_COLUMNS
+from layerscope_server.timeline.samples import SAMPLE_COLUMNS
 
 if TYPE_CHECKING:
     from clickhouse_connect.driver import Client
 
 _SETTINGS = {
     "max_query_size": 1 << 30,  # a query names every file
+    "join_use_nulls": 1,  # as in DuckDB, a left join that finds nothing gives NULL
     "use_hive_partitioning": 0,
     "prefer_column_name_to_alias": 1,
     "query_plan_join_swap_table": "false",  # what is small is already on the right
 }
+_COLUMNS = {"spans": SPAN_COLUMNS, "samples": SAMPLE_COLUMNS}
 _ANSWER_SECONDS = 3600
 _LONGEST_ERROR = 400
 
@@ -59,10 +64,13 @@ def open_clickhouse(storage: Storage, url: str, cluster: str | None) -> Iterator
 
 
 class ClickHouse:
+    """It creates nothing on the server, which may be read-only: each query opens with all the views, in a WITH."""
+
     client: "Client"
 
     def __init__(self, storage: Storage, cluster: str | None, embedded: bool, secrets: list[str]) -> None:
         self._cluster, self._secrets = [cluster] if cluster else [], secrets
+        self._views: dict[str, str] = {}
         self._function, self._root, self._credentials = "file", storage.location.path, list[str]()
         if storage.location.bucket:
             from layerscope_server.archive.s3 import Bucket
@@ -73,27 +81,56 @@ class ClickHouse:
             self._credentials = storage.credentials() if embedded else []
             self._secrets += self._credentials
 
-    def rows(self, query: str, keys: Sequence[str], places: Table, tables: Mapping[str, Table]) -> Rows:
-        clauses = [
-            "x -> toInt128(x) AS wide",
-            f"spans AS ({self._spans(keys, places)})",
-            *(f"{name} AS ({_inline(table)})" for name, table in tables.items()),
-        ]
-        with self.errors():
-            result = self.client.query(f"WITH {', '.join(clauses)}, {query}", settings=_SETTINGS)
-            return [tuple(row) for row in result.result_rows]
+    @contextlib.contextmanager
+    def session(self) -> Iterator["ClickHouse"]:
+        self._views.clear()
+        yield self
 
-    def _spans(self, keys: Sequence[str], places: Table) -> str:
+    def read(self, name: str, table: str, extents: Sequence[Extent]) -> None:
         """The files are named one by one: a pattern would also find those that have no commit."""
+        keys, numbers = [], []
+        for r, (snapshot, parts) in enumerate(extents):
+            assert isinstance(snapshot.index, ArchivedIndex)
+            keys += [snapshot.index.parts[part].table(table) for part in parts]
+            numbers += [r] * len(parts)
         path = f"{self._root}/{keys[0] if len(keys) == 1 else '{' + ','.join(keys) + '}'}"
-        structure = ", ".join(f"{name} {kind}" for name, kind in COLUMNS.items())
+        columns = _COLUMNS[table]
+        structure = ", ".join(f"{column} {'UInt8' if code == 'B' else 'Int64'}" for column, code in columns.items())
         arguments = map(_text, [*self._cluster, path, *self._credentials, "Parquet", structure])
         source = f"{self._function}{'Cluster' * bool(self._cluster)}({', '.join(arguments)})"
         # All keys are equally long.
-        names = ", ".join(map(_text, keys))
-        piece = f"transform(right(_path, {len(keys[0])}), [{names}], range(1, {len(keys) + 1}), 0)"
-        own = (f"CAST('{cells}', 'Array(Int64)')[piece] AS {name}" for name, cells in places.by_column().items())
-        return f"WITH {piece} AS piece SELECT {', '.join([*own, *COLUMNS])} FROM {source} WHERE piece > 0"
+        known = ", ".join(map(_text, keys))
+        r_of_file = f"transform(right(_path, {len(keys[0])}), [{known}], CAST('{numbers}', 'Array(Int64)'), -1)"
+        self.define(name, f"SELECT * FROM (SELECT {r_of_file} AS r, {', '.join(columns)} FROM {source}) WHERE r >= 0")
+
+    def define(self, name: str, query: str) -> None:
+        self._views[name] = query
+
+    def keep(self, name: str, query: str) -> None:
+        names, rows = self._run(query)
+        self.give(name, names, rows)
+
+    def give(self, name: str, columns: Sequence[str], rows: Sequence[Sequence[int]]) -> None:
+        """In one string, as ClickHouse limits how many elements a query may have."""
+        cells = ",".join(f"[{','.join(map(str, row))}]" for row in rows)
+        names = ", ".join(f"cells[{at}] AS {column}" for at, column in enumerate(columns, 1))
+        self.define(name, f"SELECT {names} FROM (SELECT arrayJoin(CAST('[{cells}]', 'Array(Array(Int64))')) AS cells)")
+
+    def tuples(self, query: str) -> list[tuple[Any, ...]]:
+        return self._run(query)[1]
+
+    def _run(self, query: str) -> tuple[Sequence[str], list[tuple[Any, ...]]]:
+        views = ["x -> toInt128(x) AS wide", *(f"{name} AS ({view})" for name, view in self._views.items())]
+        opening = f"WITH {', '.join(views)} SELECT * FROM ({query})"
+        with self.errors():
+            result = self.client.query(opening, settings=_SETTINGS)
+            rows = [tuple(row) for row in result.result_rows]
+            # An empty result comes without its columns' names.
+            names = result.column_names or self._column_names(opening)
+        return names, rows
+
+    def _column_names(self, query: str) -> list[str]:
+        return [row[0] for row in self.client.query(f"DESCRIBE ({query})", settings=_SETTINGS).result_rows]
 
     @contextlib.contextmanager
     def errors(self) -> Iterator[None]:
@@ -107,14 +144,6 @@ class ClickHouse:
             for secret in filter(None, self._secrets):
                 cause = cause.replace(secret, "...").replace(quote(secret, safe=""), "...")
             raise InputError(f"ClickHouse: {' '.join(cause.split())[:_LONGEST_ERROR]}") from None
-
-
-def _inline(table: Table) -> str:
-    """In one string, as ClickHouse limits how many elements a query may have."""
-    names = table.columns.split()
-    rows = ",".join(f"[{','.join(map(str, row))}]" for row in table.rows)
-    columns = ", ".join(f"cells[{at}] AS {name}" for at, name in enumerate(names, 1))
-    return f"SELECT {columns} FROM (SELECT arrayJoin(CAST('[{rows}]', 'Array(Array(Int64))')) AS cells)"
 
 
 def _text(value: str) -> str:

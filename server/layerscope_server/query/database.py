@@ -1,77 +1,160 @@
-"""A snapshot's parts as DuckDB views."""
+"""DuckDB as an engine, in this process. It reads local files, so what is in a bucket is fetched once, to disk."""
 
 import contextlib
 import glob
+import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import duckdb
 
-from layerscope_server.errors import InputError
-from layerscope_server.store.snapshot import Snapshot
+from layerscope_server.archive.storage import in_parallel
+from layerscope_server.query.engine import Extent
+from layerscope_server.store.captures import Progress, no_progress
+from layerscope_server.store.snapshot import Index
 
-_GROWING = ("spans", "samples")
-_DEFINED = ("networks", "layers", "counters", "labels", "adoptions")
-
-_SPANS = "CREATE VIEW spans AS SELECT *, duration_ns - children_ns AS self_ns FROM stored_spans"
-# For a workload that ran before it was described, a span holds the workload in place of its layer.
-_ADOPTED_SPANS = """
-    CREATE VIEW spans AS
-    SELECT s.* REPLACE (coalesce(a.layer, s.layer) AS layer), duration_ns - children_ns AS self_ns
-    FROM stored_spans s LEFT JOIN adoptions a ON a.workload = s.layer
+_MEGABYTES_A_CORE, _LEAST_MEGABYTES = 256, 1200  # past that, DuckDB spills to disk
+_SETUP = """
+    SET enable_progress_bar = false;
+    SET GLOBAL parquet_metadata_cache = true;
+    CREATE SCHEMA stored;
+    SET schema = 'stored';
+    CREATE MACRO wide(x) AS x;
+    CREATE MACRO bitShiftRight(x, bits) AS x >> bits;
+    CREATE MACRO groupArray(x) AS list(x)
 """
 
 
 class Database:
-    def __init__(self, connection: duckdb.DuckDBPyConnection) -> None:
-        self._connection = connection
+    """Everything that it defines is in the schema `stored`, which leaves `main` to the views of `docs/sql.md`."""
 
-    def rows(self, sql: str, **values: object) -> list[dict[str, Any]]:
-        cursor = self._connection.execute(sql, values or None)
-        names = [column[0] for column in cursor.description]
-        return [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]
+    def __init__(self, connection: duckdb.DuckDBPyConnection, progress: Progress = no_progress) -> None:
+        self.connection, self._progress = connection, progress
+        self._owners: dict[str, Index] = {}
 
-    def columns(self, sql: str, **values: object) -> dict[str, Any]:
-        """The result as NumPy arrays, by name."""
-        return dict(self._connection.execute(sql, values or None).fetchnumpy())
+    def read(self, name: str, table: str, extents: Sequence[Extent]) -> None:
+        wanted = [(r, extent.snapshot.index, part) for r, extent in enumerate(extents) for part in extent.parts]
+        paths = self._fetch([(index, _table_of(index, table, part)) for _, index, part in wanted])
+        self.read_files(name, paths, [r for r, _, _ in wanted])
+
+    def definition_files(self, table: str, indexes: Sequence[Index]) -> list[Path]:
+        return self._fetch([(index, _definitions_of(index, table)) for index in indexes])
+
+    def read_files(self, name: str, paths: Sequence[Path], numbers: Sequence[int]) -> None:
+        """Define a view of Parquet files, in which `r` is each file's number."""
+        # DuckDB would read `*` or `[` in a path as a pattern, and `key=value` as a column.
+        files = ", ".join(_text(glob.escape(os.path.abspath(path))) for path in paths)
+        # A look-up by file is made once for each batch of rows, where a join would be for each row.
+        r = f"{_integers(numbers)}[file_index::BIGINT + 1]" if any(numbers) else "0::BIGINT"
+        self.define(name, f"SELECT {r} AS r, * FROM read_parquet([{files}], hive_partitioning = false)")
+
+    def define(self, name: str, query: str) -> None:
+        self.execute(f"CREATE OR REPLACE VIEW {name} AS {query}")
+
+    def keep(self, name: str, query: str) -> None:
+        self.execute(f"CREATE OR REPLACE TABLE {name} AS {query}")
+
+    def give(self, name: str, columns: Sequence[str], rows: Sequence[Sequence[int]]) -> None:
+        lists = (f"unnest({_integers([row[at] for row in rows])}) AS {column}" for at, column in enumerate(columns))
+        self.keep(name, f"SELECT {', '.join(lists)}")
 
     def attach(self, name: str, **columns: Any) -> None:
         """Let queries read NumPy arrays as the table `name`."""
-        self._connection.register(name, columns)
+        self.connection.register(name, columns)
+
+    def execute(self, query: str, **values: object) -> None:
+        with self._naming_damage():
+            self.connection.execute(query, values or None)
+
+    def tuples(self, query: str, **values: object) -> list[tuple[Any, ...]]:
+        with self._naming_damage():
+            return self.connection.execute(query, values or None).fetchall()
+
+    def rows(self, query: str, **values: object) -> list[dict[str, Any]]:
+        found = self.tuples(query, **values)
+        names = [column[0] for column in self.connection.description]
+        return [dict(zip(names, row, strict=True)) for row in found]
+
+    def columns(self, query: str, **values: object) -> dict[str, Any]:
+        """The result as NumPy arrays, by name."""
+        with self._naming_damage():
+            return dict(self.connection.execute(query, values or None).fetchnumpy())
+
+    def _fetch(self, wanted: list[tuple[Index, Callable[[], Path]]]) -> list[Path]:
+        paths, remote = [], any(index.remote for index, _ in wanted)
+        for path in in_parallel(lambda pair: pair[1](), wanted, remote=remote):
+            paths.append(path)
+            if remote:
+                self._progress(len(paths), len(wanted))
+        self._owners |= {str(path): index for path, (index, _) in zip(paths, wanted, strict=True)}
+        return paths
+
+    @contextlib.contextmanager
+    def _naming_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except (duckdb.ParserException, duckdb.CatalogException, duckdb.InterruptException):
+            raise
+        except duckdb.Error as error:
+            cause = str(error).splitlines()[0]
+            owner = next((index for path, index in self._owners.items() if path in cause), None)
+            if not owner and isinstance(error, duckdb.IOException | duckdb.InvalidInputException):
+                owner = next(iter(self._owners.values()), None)  # not every complaint names its file
+            if not owner:
+                raise
+            raise owner.unreadable(cause) from None
 
 
 @contextlib.contextmanager
-def interruptible(database: duckdb.DuckDBPyConnection) -> Iterator[None]:
+def open_database(progress: Progress = no_progress, **settings: str) -> Iterator[Database]:
+    """With nothing in it yet. `settings` are DuckDB's own."""
+    with (
+        tempfile.TemporaryDirectory(prefix="layerscope-") as spill,
+        duckdb.connect(config={"temp_directory": spill, "autoinstall_known_extensions": False, **settings}) as opened,
+        interruptible(opened),
+    ):
+        opened.execute(_SETUP)
+        yield Database(opened, progress)
+
+
+def open_engine(progress: Progress = no_progress) -> contextlib.AbstractContextManager[Database]:
+    """For the shared views, whose joins have the spans on the left. DuckDB's estimates can get that wrong."""
+    megabytes = max(_LEAST_MEGABYTES, _MEGABYTES_A_CORE * (os.cpu_count() or 1))
+    return open_database(
+        progress,
+        memory_limit=f"{megabytes}MB",
+        disabled_optimizers="join_order,build_side_probe_side",
+        enable_external_file_cache="false",
+    )
+
+
+@contextlib.contextmanager
+def interruptible(connection: duckdb.DuckDBPyConnection) -> Iterator[None]:
     """DuckDB turns Ctrl-C into a `RuntimeError`, and goes on with the query."""
     try:
         yield
     except BaseException as error:
         with contextlib.suppress(duckdb.ConnectionException):  # it is closed already
-            database.interrupt()
+            connection.interrupt()
         if isinstance(error, RuntimeError) and str(error) == "Query interrupted":
             raise KeyboardInterrupt from None
         raise
 
 
-@contextlib.contextmanager
-def open_database(snapshot: Snapshot) -> Iterator[Database]:
-    with (
-        tempfile.TemporaryDirectory(prefix="layerscope-") as spill,
-        duckdb.connect(config={"temp_directory": spill, "autoinstall_known_extensions": False}) as connection,
-        interruptible(connection),
-    ):
-        try:
-            connection.execute("SET enable_progress_bar = false; SET parquet_metadata_cache = true")
-            for name in (*_GROWING, *_DEFINED):
-                parts = snapshot.parts if name in _GROWING else snapshot.parts[-1:]
-                # DuckDB would read `*` or `[` in a path as a pattern, and `key=value` as a column.
-                files = [glob.escape(str((part / f"{name}.parquet").absolute())) for part in parts]
-                table = connection.read_parquet(files, hive_partitioning=False)
-                table.create_view("stored_spans" if name == "spans" else name)
-            database = Database(connection)
-            database.rows(_ADOPTED_SPANS if database.rows("FROM adoptions LIMIT 1") else _SPANS)
-            yield database
-        except (duckdb.IOException, duckdb.InvalidInputException) as error:
-            cause = str(error).splitlines()[0]
-            raise InputError(f"cannot read the index of {snapshot.id}: {cause}; delete it to have it rebuilt") from None
+def _table_of(index: Index, table: str, part: int) -> Callable[[], Path]:
+    return lambda: index.table(table, part)
+
+
+def _definitions_of(index: Index, table: str) -> Callable[[], Path]:
+    return lambda: index.definitions(table)
+
+
+def _text(value: str) -> str:
+    return "'" + value.replace("'", "''") + "'"
+
+
+def _integers(values: Sequence[int]) -> str:
+    """In one string, which is parsed far faster than as many literals."""
+    return f"('[{','.join(map(str, values))}]'::BIGINT[])"

@@ -1,76 +1,82 @@
-"""Each network's inferences in order, as arrays: what comparing and explaining both start from."""
+"""Each network's inferences in order, as arrays: what comparing, explaining and charting start from."""
 
 import itertools
 from dataclasses import dataclass
-from typing import Any, TypeAlias
 
 import numpy as np
 
-from layerscope_server.query.caveats import about_the_stream
-from layerscope_server.query.database import Database
-from layerscope_server.report.compute import count_loss, declared_networks
-from layerscope_server.report.model import Loss, Network, Times, Undescribed
-from layerscope_server.store.snapshot import Snapshot
-from layerscope_server.timeline.codes import SpanKind
+from layerscope_server.query.definitions import DeclaredLayer
+from layerscope_server.query.durations import Array, rank_of
+from layerscope_server.query.recording import OpenRecording
+from layerscope_server.query.selection import Selection
+from layerscope_server.query.views import EXECUTION, INFERENCE
 
-Array: TypeAlias = Any
-
-_INFERENCES = f"""
-    SELECT network, id, start_ns, duration_ns, failed = 1 AS failed, children_ns > 0 AS layered
-    FROM spans WHERE kind = {SpanKind.INFERENCE}
-"""
-# Layers that are sent after their inference has ended, as ONNX Runtime's are, are not in its `children_ns`.
-_LAYERED = f"SELECT DISTINCT inference FROM spans WHERE kind = {SpanKind.EXECUTION}"
-_UNKNOWN = f"""
-    SELECT count(*) AS count FROM spans
-    WHERE kind = {SpanKind.EXECUTION} AND layer NOT IN (SELECT id FROM layers WHERE network IS NOT NULL)
-"""
-_NAMED = "SELECT id, name FROM layers WHERE network IS NULL"
+_INFERENCES = f"SELECT network, id, start_ns, duration_ns, failed FROM stored_spans WHERE kind = {INFERENCE}"
+_LAYERED = f"SELECT DISTINCT inference FROM spans WHERE kind = {EXECUTION}"
+_RAN = f"SELECT DISTINCT network FROM stored_spans WHERE kind = {INFERENCE}"
 
 
 @dataclass(frozen=True, slots=True)
-class Series:
-    """An inference's number is its index here, plus 1."""
+class InferenceSeries:
+    """All the inferences of one network. An inference's number is its index here, plus 1."""
 
-    network: Network
-    """With its layers, but none of their times."""
+    network: int
+    name: str
+    layers: list[DeclaredLayer]
     ids: Array
     starts: Array
     durations: Array
     failed: Array
     layered: Array
-    """Whether each has layer times."""
+    """Whether each has layer times: whether any execution is in it. None unless that was asked for."""
+
+    def take(self, indexes: Array) -> "InferenceSeries":
+        """Only these. Their numbers are then the caller's to remember."""
+        columns = self.ids, self.starts, self.durations, self.failed, self.layered
+        taken = (None if column is None else column[indexes] for column in columns)
+        return InferenceSeries(self.network, self.name, self.layers, *taken)
 
 
-def read_series(database: Database) -> list[Series]:
-    """Of each network that has run, even one that was never described."""
-    found = database.columns(_INFERENCES)
+def read_series(recording: OpenRecording, *, layered: bool = True) -> list[InferenceSeries]:
+    """Of each network that has run, even one that was never described. `layered` takes a pass over every span."""
+    found = recording.database.columns(_INFERENCES)
+    with_layers = recording.database.columns(_LAYERED)["inference"] if layered else None
     order = np.lexsort((found["id"], found["start_ns"], found["network"]))
-    for name in found:
-        found[name] = found[name][order]
-    if not found["layered"].all():
-        found["layered"] = np.isin(found["id"], database.columns(_LAYERED)["inference"])
-    networks, series, unknown = declared_networks(database), [], 0
-    for id_, rows in groups(found["network"]):
-        if id_ not in networks:
-            unknown += 1
-            networks[id_] = Network(id=id_, name=f"undescribed network {unknown}")
-        columns = (found[name][rows] for name in ("id", "start_ns", "duration_ns", "failed", "layered"))
-        series.append(Series(networks[id_], *columns))
+    found = {name: column[order] for name, column in found.items()}
+    runs = groups(found["network"])
+    definitions, series = recording.definitions, []
+    names = definitions.network_names(network for network, _ in runs)
+    for network, rows in runs:
+        ids, starts, durations = (found[name][rows] for name in ("id", "start_ns", "duration_ns"))
+        flags = found["failed"][rows].astype(bool), np.isin(ids, with_layers) if layered else None
+        layers = definitions.layers_of(network)
+        series.append(InferenceSeries(network, names[network], layers, ids, starts, durations, *flags))
     return series
+
+
+def network_names(recording: OpenRecording) -> dict[int, str]:
+    """Of those that were described or ran."""
+    return recording.definitions.network_names(network for (network,) in recording.database.tuples(_RAN))
+
+
+def selected_indexes(selection: Selection, recording: OpenRecording, series: InferenceSeries) -> Array:
+    """The inferences of the series that meet the conditions on numbers and time, as `narrowing.py` has them in SQL."""
+    first, last = selection.numbers(from_start=recording.snapshot.has_its_start)
+    indexes = np.arange(len(series.ids))[first - 1 : last]
+    if not selection.by_time:
+        return indexes
+    starts = series.starts[indexes] - recording.period[0]
+    last_moments = starts + np.maximum(series.durations[indexes] - 1, 0)
+    wanted = last_moments >= (selection.since_ns or 0)
+    return indexes[wanted if selection.until_ns is None else wanted & (starts < selection.until_ns)]
+
+
+def percentile(values: Array, percent: int) -> int:
+    place = rank_of(percent, len(values)) - 1
+    return int(np.partition(values, place)[place])
 
 
 def groups(keys: Array) -> list[tuple[int, slice]]:
     """Each run of equal keys."""
     edges = [0, *(np.flatnonzero(keys[1:] != keys[:-1]) + 1).tolist(), len(keys)] if len(keys) else []
     return [(int(keys[start]), slice(start, end)) for start, end in itertools.pairwise(edges)]
-
-
-def span_names(database: Database) -> dict[int, str]:
-    return {row["id"]: row["name"] for row in database.rows(_NAMED)}
-
-
-def caveats(snapshot: Snapshot, database: Database) -> tuple[Loss, list[str]]:
-    """What a report would say was lost, and its notes on the stream."""
-    unknown = Times(count=database.rows(_UNKNOWN)[0]["count"])
-    return count_loss(snapshot, Undescribed(executions=unknown)), list(about_the_stream(snapshot))

@@ -1,158 +1,121 @@
-"""Merges the networks of many recordings by name and structure, and numbers all that spans can belong to."""
+"""Finds which networks of several recordings are the same, by name and structure, and gives them common ids."""
 
 import hashlib
+import itertools
 import json
 from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
+from layerscope_server.query.definitions import DeclaredLayer, Definitions
 
-from layerscope_protocol.labels import NODES_AWAITED
-from layerscope_server.archive.inventory import Entry
-from layerscope_server.archive.storage import Storage, in_parallel
-from layerscope_server.errors import InputError
-from layerscope_server.report.model import network_names
-from layerscope_server.timeline.codes import SpanKind
-
-Row = dict[str, Any]
-_TABLES = ("networks", "layers", "adoptions")
+Placement = tuple[tuple[str | None, str | None], ...]
+"""The backend and the shapes of each layer of a network, which may differ between recordings."""
 
 
 @dataclass(frozen=True, slots=True)
-class MergedLayer:
-    slot: int
-    name: str
-    op: str | None
-    parent: int | None
-    inputs: list[int]
-
-
-@dataclass(frozen=True, slots=True)
-class MergedNetwork:
-    slot: int
+class CommonNetwork:
+    id: int
     name: str
     structure: str
-    layers: list[MergedLayer]
+    """A digest, which is empty if networks are not being merged."""
+    layers: Sequence[DeclaredLayer]
+    described: bool = True
 
 
 @dataclass(slots=True)
-class Dialect:
-    """One recording's ids, as slots. Recordings of the same program mostly share one."""
+class CommonIds:
+    """By one recording's own ids."""
 
-    number: int
-    slots: dict[int, tuple[SpanKind, int]] = field(default_factory=dict)
-    """Each with the kind of span that it takes."""
-    networks: set[int] = field(default_factory=set)
-    layers: list[tuple[int, Row]] = field(default_factory=list)
-    """Each with its slot. A backend and shapes may differ between recordings."""
+    networks: dict[int, CommonNetwork] = field(default_factory=dict)
+    placements: dict[int, Placement] = field(default_factory=dict)
+    layers: dict[int, int] = field(default_factory=dict)
 
 
 class Structures:
-    """A slot is a merged network, a merged layer or a span's name. Slot 0 is whatever was never described."""
+    """A network and its layers keep the ids of the first recording that has them, unless those are taken."""
 
-    def __init__(self, storage: Storage, entries: list[Entry]) -> None:
-        self.slots = 1
-        self.networks: dict[str, MergedNetwork] = {}
-        self.span_names: dict[str, int] = {}
-        self.notes: dict[str, None] = {}
-        self.dialects: dict[object, Dialect] = {}
-        self.dialect_of: list[Dialect] = []
-        """By each entry's position."""
-        self._storage, self._adoptions = storage, dict[str, list[Row]]()
-        keys = {
-            (name, digest := entry.head.definitions[name]): entry.pieces[-1].definitions(name, digest)
-            for entry in entries
-            for name in _TABLES
-        }
-        self._files = {
-            table: (key, content)
-            for (table, key), content in zip(keys.items(), in_parallel(storage.get, keys.values()), strict=True)
-        }
-        for entry in entries:
-            self.dialect_of.append(self._dialect(entry.head.definitions))
-        self._files.clear()
+    def __init__(self, *, merge: bool) -> None:
+        """Without `merge` there is one recording, and even two loads of one model stay apart."""
+        self.networks: dict[object, CommonNetwork] = {}
+        self._merge, self._taken = merge, set[int]()
+        self._fresh = (id_ for id_ in itertools.count() if id_ not in self._taken)
+        self._digests: dict[object, tuple[str, list[int]]] = {}
+        self._ids_by_place: dict[str, dict[int, int]] = {}
 
-    def _read(self, name: str, digests: dict[str, str]) -> list[Row]:
-        key, content = self._files[name, digests[name]]
-        try:
-            return list(pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False).to_pylist())
-        except (pa.ArrowException, OSError) as error:
-            raise InputError(f"{self._storage.location}/{key} is damaged: {error}") from None
+    def add(self, definitions: Definitions, ran: Iterable[int]) -> CommonIds:
+        """`ran` are the networks that have inferences, which may include some that were never described."""
+        found, names = CommonIds(), definitions.network_names(ran)
+        for network in definitions.networks:
+            layers = definitions.layers_of(network.id)
+            if self._merge:
+                common, ids = self._merged(network.id, network.name, names[network.id], layers)
+            else:
+                common = self.networks.setdefault(network.id, CommonNetwork(network.id, names[network.id], "", layers))
+                ids = [layer.id for layer in layers]
+            placed = {id_: (layer.backend, layer.shapes) for id_, layer in zip(ids, layers, strict=True)}
+            found.networks[network.id] = common
+            found.placements[network.id] = tuple(placed[layer.id] for layer in common.layers)
+            found.layers.update(zip((layer.id for layer in layers), ids, strict=True))
+        for id_ in sorted(names.keys() - found.networks.keys()):
+            if names[id_] not in self.networks:
+                self.networks[names[id_]] = CommonNetwork(self._take(id_), names[id_], "", (), described=False)
+            found.networks[id_] = self.networks[names[id_]]
+        return found
 
-    def _dialect(self, digests: dict[str, str]) -> Dialect:
-        networks = self._read("networks", digests)
-        names = network_names(networks)
-        for row in networks:  # Whether node times came shows in how many inferences have layers.
-            self.notes |= dict.fromkeys(f"{names[row['id']]}: {note}" for note in row["notes"] if note != NODES_AWAITED)
-        key = (*((row["id"], row["name"]) for row in networks), digests["layers"], digests["adoptions"])
-        if key in self.dialects:
-            return self.dialects[key]
-        dialect = self.dialects[key] = Dialect(len(self.dialects))
-        layers: dict[int | None, list[Row]] = {}
-        for row in self._read("layers", digests):
-            layers.setdefault(row["network"], []).append(row)
-        for network in networks:
-            self._add_network(dialect, network, names[network["id"]], layers.get(network["id"], []))
-        for row in layers.get(None, ()):
-            if row["name"] not in self.span_names:
-                self.span_names[row["name"]] = self._new_slots(1)
-            dialect.slots[row["id"]] = SpanKind.NAMED, self.span_names[row["name"]]
-        if digests["adoptions"] not in self._adoptions:
-            self._adoptions[digests["adoptions"]] = self._read("adoptions", digests)
-        for row in self._adoptions[digests["adoptions"]]:
-            if slot := dialect.slots.get(row["layer"]):
-                dialect.slots[row["workload"]] = slot
-        return dialect
-
-    def _add_network(self, dialect: Dialect, network: Row, title: str, layers: list[Row]) -> None:
-        structure, places = _structure(network["name"], layers)
+    def _merged(
+        self, id_: int, name: str | None, title: str, layers: Sequence[DeclaredLayer]
+    ) -> tuple[CommonNetwork, list[int]]:
+        """Also gives the common id of each of `layers`."""
+        positions: dict[int | None, int] = {layer.id: position for position, layer in enumerate(layers)}
+        outline = tuple(
+            (layer.name, layer.op, positions.get(layer.parent), *map(positions.get, layer.inputs)) for layer in layers
+        )
+        if (name, outline) not in self._digests:
+            self._digests[name, outline] = _structure(name, layers)
+        structure, places = self._digests[name, outline]
         if structure not in self.networks:
-            slot = self._new_slots(1 + len(layers))
-            slots = {layer: slot + 1 + place for layer, place in places.items()}
-            merged = [
-                MergedLayer(
-                    slots[row["id"]],
-                    row["name"],
-                    row["operator"],
-                    slots.get(row["parent"]),
-                    [slots[source] for source in row["inputs"] if source in slots],
+            network, ids = self._take(id_), {layer.id: self._take(layer.id) for layer in layers}
+            common = [
+                layer._replace(
+                    id=ids[layer.id],
+                    network=network,
+                    parent=None if layer.parent is None else ids.get(layer.parent),
+                    inputs=[ids[source] for source in layer.inputs if source in ids],
                 )
-                for row in layers
+                for layer in layers
             ]
-            self.networks[structure] = MergedNetwork(slot, title, structure, merged)
-        slot = self.networks[structure].slot
-        dialect.networks.add(slot)
-        dialect.slots[network["id"]] = SpanKind.INFERENCE, slot
-        for row in layers:
-            dialect.slots[row["id"]] = SpanKind.EXECUTION, slot + 1 + places[row["id"]]
-            dialect.layers.append((slot + 1 + places[row["id"]], row))
+            self.networks[structure] = CommonNetwork(network, title, structure, common)
+            self._ids_by_place[structure] = dict(zip(places, ids.values(), strict=True))
+        return self.networks[structure], [self._ids_by_place[structure][place] for place in places]
 
-    def _new_slots(self, count: int) -> int:
-        self.slots += count
-        return self.slots - count
+    def _take(self, wanted: int) -> int:
+        id_ = next(self._fresh) if wanted in self._taken else wanted
+        self._taken.add(id_)
+        return id_
 
 
-def _structure(name: str | None, layers: list[Row]) -> tuple[str, dict[int, int]]:
+def _structure(name: str | None, layers: Sequence[DeclaredLayer]) -> tuple[str, list[int]]:
     """A digest of the names, operators, nesting and connections, and each layer's place in it.
 
     Neither depends on ids. The order of declaration only tells apart layers that share a name and a parent's name.
     """
-    names, seen, keys = {row["id"]: row["name"] for row in layers}, Counter[tuple[str, str]](), {}
-    for row in layers:
-        key = row["name"], names.get(row["parent"], "")
+    names: dict[int | None, str] = {layer.id: layer.name for layer in layers}
+    seen, keys = Counter[tuple[str, str]](), {}
+    for layer in layers:
+        key = layer.name, names.get(layer.parent, "")
         seen[key] += 1
-        keys[row["id"]] = *key, seen[key]
-    places = {layer: place for place, layer in enumerate(sorted(keys, key=keys.__getitem__))}
+        keys[layer.id] = *key, seen[key]
+    places: dict[int | None, int] = {id_: place for place, id_ in enumerate(sorted(keys, key=keys.__getitem__))}
     described = sorted(
         (
-            places[row["id"]],
-            row["name"],
-            row["operator"],
-            places.get(row["parent"]),
-            sorted(places[source] for source in row["inputs"] if source in places),
+            places[layer.id],
+            layer.name,
+            layer.op,
+            places.get(layer.parent),
+            sorted(places[source] for source in layer.inputs if source in places),
         )
-        for row in layers
+        for layer in layers
     )
-    return hashlib.sha256(json.dumps([name, described]).encode()).hexdigest()[:16], places
+    digest = hashlib.sha256(json.dumps([name, described]).encode()).hexdigest()[:16]
+    return digest, [places[layer.id] for layer in layers]

@@ -1,35 +1,52 @@
-"""Writes a comparison or an explanation: as JSON, or as sections for a terminal or a pull request."""
+"""An answer in each format."""
 
+import csv
 import dataclasses
 import json
-from collections.abc import Iterable, Iterator
-from typing import TextIO
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TextIO
 
-from layerscope_server.diff.model import Diff
-from layerscope_server.explain.model import Explanation
-from layerscope_server.render import markdown as as_markdown
-from layerscope_server.report.model import Loss
-from layerscope_server.report.outline import Section, describe_loss
-from layerscope_server.text import duration
+from layerscope_server.render import markdown
+from layerscope_server.render.sections import Section
+from layerscope_server.text import spreadsheet_text
+
+Row = dict[str, object]
 
 
-def write(answer: Diff | Explanation, sections: Iterable[Section], format_: str, file: TextIO) -> None:
-    """`format_` is `table`, `markdown` or `json`, which has the answer's every field and no use for its sections."""
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """What a question gives to be shown. Only what the chosen format needs is worked out."""
+
+    model: Any
+    """A dataclass. Its fields are the JSON."""
+    outline: Callable[[], Iterable[Section]]
+    heading_level: int = 2
+    """In Markdown, of an opening section."""
+    columns: Sequence[str] = ()
+    rows: Callable[[], Iterable[Row]] = tuple
+    """For CSV."""
+    asides: Sequence[str] = ()
+    """What a reader of the CSV must also be told, as it has no place for findings, loss or notes."""
+
+
+def write(answers: Sequence[Answer], format_: str, file: TextIO) -> None:
+    """Several answers of one kind follow each other, in CSV under one line of headings."""
     if format_ == "json":
-        file.write(json.dumps(dataclasses.asdict(answer), indent=2) + "\n")
+        file.writelines(json.dumps(dataclasses.asdict(answer.model), indent=2) + "\n" for answer in answers)
+    elif format_ == "csv":
+        _write_csv(answers, file)
     elif format_ == "markdown":
-        as_markdown.write_sections(sections, file, level=2)
+        for answer in answers:
+            markdown.write_sections(answer.outline(), file, answer.heading_level)
     else:
-        from layerscope_server.render import table as as_table
+        from layerscope_server.render import table  # Rich takes long to load
 
-        as_table.write_sections(sections, file)
-
-
-def signed(nanoseconds: int) -> str:
-    return f"{'-' if nanoseconds < 0 else '+'}{duration(abs(nanoseconds))}"
+        table.write_sections((section for answer in answers for section in answer.outline()), file)
 
 
-def lost(loss: Loss) -> Iterator[str]:
-    """One line, if anything was."""
-    if line := describe_loss(loss):
-        yield line
+def _write_csv(answers: Sequence[Answer], file: TextIO) -> None:
+    writer = csv.DictWriter(file, answers[0].columns, lineterminator="\n")
+    writer.writeheader()
+    for row in (row for answer in answers for row in answer.rows()):
+        writer.writerow({key: spreadsheet_text(cell) if isinstance(cell, str) else cell for key, cell in row.items()})

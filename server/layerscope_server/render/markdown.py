@@ -1,18 +1,13 @@
-"""The report for a pull request or a wiki."""
+"""An outline for a pull request or a wiki."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import TextIO
 
-from layerscope_server.report.model import Report
-from layerscope_server.report.outline import Cell, Section, outline, presentable
+from layerscope_server.render.sections import Cell, Section, presentable
 
 # Markup, and what GitHub would turn into a link, a mention, maths or an emoji. An `_` inside a word is safe.
 _SPECIAL = re.compile(r"[\\`*\[\]<>|&~#@$!]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.|^[-+=]|^\d+[.)](?= )")
-
-
-def write(reports: Sequence[Report], file: TextIO) -> None:
-    write_sections(outline(reports), file, level=1)
 
 
 def write_sections(sections: Iterable[Section], file: TextIO, level: int) -> None:

@@ -1,14 +1,13 @@
-"""The report for a terminal, or as plain aligned text for a pipe."""
+"""An outline for a terminal, or as plain aligned text for a pipe."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import TextIO
 
 from rich.cells import cell_len, chop_cells
 from rich.console import Console
 from rich.text import Text
 
-from layerscope_server.report.model import Report
-from layerscope_server.report.outline import Cell, Section, outline, presentable
+from layerscope_server.render.sections import Cell, Section, presentable
 
 _BAR_WIDTH = 10
 _EIGHTHS = " ▏▎▍▌▋▊▉"
@@ -21,10 +20,6 @@ class TextConsole(Console):
     def on_broken_pipe(self) -> None:
         """Rich would exit with status 1."""
         raise BrokenPipeError
-
-
-def write(reports: Sequence[Report], file: TextIO) -> None:
-    write_sections(outline(reports), file)
 
 
 def write_sections(sections: Iterable[Section], file: TextIO) -> None:

@@ -1,230 +1,142 @@
-"""Time by layer."""
+"""Time by layer, for one recording or several."""
 
-import dataclasses
+import functools
 import math
-from typing import Any
+from collections.abc import Iterator
 
-from layerscope_protocol.labels import NODES_AWAITED
-from layerscope_server.query.caveats import notes
-from layerscope_server.query.database import Database, open_database
+from layerscope_protocol.labels import ARMNN_INFO, NODES_AWAITED
+from layerscope_server.query import caveats
+from layerscope_server.query.caveats import Loss
+from layerscope_server.query.database import open_engine
+from layerscope_server.query.durations import Times
+from layerscope_server.query.grouping import BY_LAYER, Grouping
+from layerscope_server.query.measurements import Cohort, Measurements
+from layerscope_server.query.measuring import measure
+from layerscope_server.query.percentiles import APPROXIMATE
+from layerscope_server.query.selection import Selection
+from layerscope_server.query.tally import Samples
 from layerscope_server.report import model
-from layerscope_server.report.coverage import add_coverage
-from layerscope_server.report.findings import findings
+from layerscope_server.report.networks import fill_network
+from layerscope_server.store.captures import Progress, no_progress
 from layerscope_server.store.snapshot import Snapshot
-from layerscope_server.timeline.codes import SpanKind
+from layerscope_server.text import each_once, plural
 
-_TIMES = """
-    count(*) AS count, sum(duration_ns) AS total_ns, sum(self_ns) AS self_ns, min(duration_ns) AS min_ns,
-    quantile_disc(duration_ns, [0.5, 0.95, 0.99]) AS percentiles, max(duration_ns) AS max_ns, sum(failed) AS failed
-"""
-
-_ALL_COUNTED = "CREATE VIEW counted AS FROM spans"
-_WARMUP = f"""
-    CREATE TABLE warmup AS
-    SELECT unnest(min_by(id, start_ns, $count)) AS id FROM spans WHERE kind = {SpanKind.INFERENCE} GROUP BY network
-"""
-_WARM_COUNTED = "CREATE VIEW counted AS FROM spans ANTI JOIN warmup ON spans.inference = warmup.id"
-
-_INFERENCE_TABLE = f"""
-    CREATE TABLE inferences AS
-    SELECT s.id, n.id AS network, start_ns, duration_ns, self_ns, failed
-    FROM counted s LEFT JOIN networks n ON n.id = s.network WHERE kind = {SpanKind.INFERENCE}
-"""
-_FIRSTS = """
-    CREATE TABLE firsts AS
-    SELECT network, min_by(id, (start_ns, id)) AS id, min_by(duration_ns, (start_ns, id)) AS duration_ns
-    FROM inferences WHERE network IS NOT NULL GROUP BY network
-"""
-_INFERENCES = f"SELECT network, {_TIMES} FROM inferences GROUP BY network"
-_LATER_INFERENCES = f"""
-    SELECT network, {_TIMES} FROM inferences ANTI JOIN firsts USING (id) WHERE network IS NOT NULL GROUP BY network
-"""
-
-_LAYERS = f"""
-    SELECT layer, device_time, {_TIMES} FROM counted WHERE kind = {SpanKind.EXECUTION}
-    GROUP BY layer, device_time ORDER BY device_time
-"""
-_LAYERS_AT_FIRST = f"""
-    SELECT layer, device_time, sum(duration_ns) AS total_ns FROM spans
-    WHERE kind = {SpanKind.EXECUTION} AND inference IN (SELECT id FROM firsts) GROUP BY ALL
-"""
-_UNKNOWN_LAYERS = f"""
-    SELECT network, grouping(network) AS overall, {_TIMES} FROM counted
-    WHERE kind = {SpanKind.EXECUTION} AND layer NOT IN (SELECT id FROM layers WHERE network IS NOT NULL)
-    GROUP BY ROLLUP (network)
-"""
-_NAMED = f"""
-    SELECT name, {_TIMES} FROM counted JOIN layers ON layers.id = layer
-    WHERE kind = {SpanKind.NAMED} GROUP BY name ORDER BY self_ns DESC, name
-"""
-_NAMED_IN_NETWORKS = f"SELECT network, sum(self_ns) AS self_ns FROM counted WHERE kind = {SpanKind.NAMED} GROUP BY ALL"
-_LOADS = f"""
-    SELECT network, sum(duration_ns) AS total_ns FROM spans WHERE kind = {SpanKind.LOAD} AND layer = -1 GROUP BY ALL
-"""
-
-_COUNTERS = """
-    WITH periodic AS (
-        SELECT counter AS id, count(*) AS samples, sum(value) AS total, min(value) AS min, avg(value) AS mean,
-               max(value) AS max, max_by(value, time_ns) AS last
-        FROM samples WHERE kind = 0 GROUP BY counter
-    ), jobs AS (
-        SELECT counter AS id, count(*) AS job_samples FROM samples WHERE kind != 0 GROUP BY counter
-    )
-    SELECT id, coalesce(name, 'counter ' || id) AS name, unit, category, device, core,
-           coalesce(kind, 'delta') AS kind, coalesce(multiplier, 1) AS multiplier,
-           coalesce(COLUMNS(['samples', 'total', 'min', 'mean', 'max', 'last', 'job_samples']), 0)
-    FROM counters FULL JOIN periodic USING (id) FULL JOIN jobs USING (id) ORDER BY id
-"""
+_NO_SAMPLES = Samples(0, 0, None, None, None, 0)
 
 
-def build_report(snapshot: Snapshot, *, warmup: int = 0, by: str = "layer") -> model.Report:
-    """`warmup` leaves out that many of each network's first inferences, with all that is inside them.
+def build_report(
+    selection: Selection, grouping: Grouping = BY_LAYER, *, exact: bool = True, progress: Progress = no_progress
+) -> model.Report:
+    measured = measure(selection, grouping, exact=exact, open_engine=functools.partial(open_engine, progress))
+    return report_of(selection, grouping, measured)
 
-    `by` is `layer`, or the field of a layer to group by: `op` or `backend`.
-    """
-    with open_database(snapshot) as database:
-        if warmup:
-            database.rows(_WARMUP, count=warmup)
-        database.rows(_WARM_COUNTED if warmup else _ALL_COUNTED)
-        undescribed = model.Undescribed()
-        networks = declared_networks(database)
-        _add_inferences(database, networks, undescribed)
-        _add_executions(database, networks, undescribed)
-        add_coverage(database, networks)
-        sent_notes = database.rows("SELECT id, unnest(notes) AS text FROM networks")
-        spans = [model.NamedSpan(name=row["name"], **_times(row)) for row in database.rows(_NAMED)]
-        for row in database.rows(_NAMED_IN_NETWORKS) if spans else ():
-            if row["network"] in networks:
-                networks[row["network"]].other.named_spans_ns = row["self_ns"]
-        counters = [model.Counter(**row) for row in database.rows(_COUNTERS)]
-    for counter in counters:
-        if not math.isfinite(counter.multiplier):  # JSON has no way to write it
-            counter.multiplier = 1.0
-    for network in networks.values():
-        mark_kernels(network)
-        network.findings = findings(network, warmup=warmup)
-        network.groups = [] if by == "layer" else group_layers(network, by)
+
+def report_of(selection: Selection, grouping: Grouping, measured: Measurements) -> model.Report:
+    [cohort] = measured.cohorts
+    networks = []
+    # A slow first inference is one recording's matter.
+    judge_first = selection.has_the_first and len(selection.sources) == 1
+    for id_, each in cohort.networks.items():
+        networks.append(network := model.Network(id=id_, name=each.common.name))
+        fill_network(network, each, measured.network_names, grouping, judge_first=judge_first)
     report = model.Report(
-        by=by,
-        recording=about_recording(snapshot, warmup),
-        loss=count_loss(snapshot, undescribed),
-        networks=list(networks.values()),
-        undescribed=undescribed,
-        spans=spans,
-        counters=counters,
+        by=grouping.by,
+        percentiles="exact" if measured.exact else "approximate",
+        recording=about(selection),
+        loss=Loss.of(selection.sources, cohort.unknown_executions.count),
+        networks=networks,
+        undescribed=model.Undescribed(
+            inferences=Times(**cohort.unknown_inferences.times()), executions=Times(**cohort.unknown_executions.times())
+        ),
+        spans=named_spans(cohort),
+        counters=list(_counters(measured)),
     )
-    report.notes = notes(snapshot, report)
-    for row in sent_notes:
-        network = networks[row["id"]]
-        if row["text"] != NODES_AWAITED or (network.inferences.count and not network.layers):
-            report.notes.append(f"{network.name}: {row['text']}")
+    report.notes = [*caveats.of_each(selection.sources, caveats.notes), *_notes(selection, report)]
+    report.notes += sent_notes(measured, {each.id for each in networks if each.inferences.count and not each.layers})
+    report.notes += [] if measured.exact else [APPROXIMATE]
     return report
 
 
-def _times(row: dict[str, Any]) -> dict[str, Any]:
-    times = row | dict(zip(("p50_ns", "p95_ns", "p99_ns"), row["percentiles"], strict=True))
-    times["mean_ns"] = (2 * row["total_ns"] + row["count"]) // (2 * row["count"])
-    return {field.name: times[field.name] for field in dataclasses.fields(model.Times)}
-
-
-def declared_networks(database: Database) -> dict[int, model.Network]:
-    names = model.network_names(database.rows("SELECT id, name FROM networks"))
-    networks = {id_: model.Network(id=id_, name=name) for id_, name in names.items()}
-    columns = "network, id, name, backend, operator AS op, shapes, parent, inputs"
-    for row in database.rows(f"SELECT {columns} FROM layers WHERE network IS NOT NULL"):
-        networks[row.pop("network")].layers.append(model.Layer(**row))
-    for row in database.rows(_LOADS):
-        if row["network"] in networks:
-            networks[row["network"]].load_ns = row["total_ns"]
-    return networks
-
-
-def _add_inferences(database: Database, networks: dict[int, model.Network], undescribed: model.Undescribed) -> None:
-    database.rows(_INFERENCE_TABLE)
-    database.rows(_FIRSTS)
-    for row in database.rows(_INFERENCES):
-        if row["network"] is None:
-            undescribed.inferences = model.Times(**_times(row))
-        else:
-            networks[row["network"]].inferences = model.Inferences(**_times(row))
-            networks[row["network"]].other.unattributed_ns = row["self_ns"]
-    for row in database.rows("FROM firsts"):
-        networks[row["network"]].inferences.first_ns = row["duration_ns"]
-    for row in database.rows(_LATER_INFERENCES):
-        networks[row["network"]].inferences.rest = model.Times(**_times(row))
-
-
-def _add_executions(database: Database, networks: dict[int, model.Network], undescribed: model.Undescribed) -> None:
-    layers = {layer.id: layer for network in networks.values() for layer in network.layers}
-    found = database.rows(_LAYERS)
-    for row in found:
-        if not (layer := layers.get(row["layer"])):
-            continue
-        if row["device_time"]:
-            layer.device_ns, layer.device_time = row["total_ns"], not layer.count
-        if not layer.count:
-            for name, value in _times(row).items():
-                setattr(layer, name, value)
-    for row in database.rows(_LAYERS_AT_FIRST):
-        if row["layer"] in layers and layers[row["layer"]].device_time == row["device_time"]:
-            layers[row["layer"]].first_ns = row["total_ns"]
-    for row in database.rows(_UNKNOWN_LAYERS) if any(row["layer"] not in layers for row in found) else ():
-        if row["overall"]:
-            undescribed.executions = model.Times(**_times(row))
-        elif row["network"] in networks:
-            networks[row["network"]].other.unknown_layers_ns = row["self_ns"]
-
-
-def mark_kernels(network: model.Network) -> None:
-    on_host = {layer.id: layer for layer in network.layers if layer.count and not layer.device_time}
-    for layer in network.layers:
-        if layer.device_time and layer.parent in on_host:
-            layer.kernel = True
-            on_host[layer.parent].device_ns += layer.device_ns
-
-
-def group_layers(network: model.Network, by: str) -> list[model.Group]:
-    """A part of a layer, with no operator or backend of its own, goes with the layer."""
-    groups: dict[str | None, model.Group] = {}
-    names: dict[int | None, str | None] = {}
-    for layer in network.layers:
-        name = names[layer.id] = getattr(layer, by) or names.get(layer.parent)
-        if layer.count and not layer.kernel:
-            group = groups.setdefault(name, model.Group(name=name))
-            group.layers += 1
-            group.count += layer.count
-            group.self_ns += layer.self_ns
-            group.device_ns += layer.device_ns
-    return sorted(groups.values(), key=model.weight, reverse=True)
-
-
-def about_recording(snapshot: Snapshot, warmup: int) -> model.About:
-    manifest, summary = snapshot.manifest, snapshot.summary
+def about(selection: Selection) -> model.About:
+    """Of several recordings, it has the sums, and each text that differs."""
+    sources = selection.sources
+    pids = {each.manifest.pid for each in sources}
+    started = min((each.manifest.started for each in sources if each.stored), default=None)
     return model.About(
-        id=snapshot.id,
-        process=manifest.process,
-        pid=manifest.pid,
-        software=manifest.software,
-        state=manifest.state if snapshot.stored else "file",
-        started=manifest.started.isoformat(timespec="seconds") if snapshot.stored else None,
-        bytes=summary.bytes,
-        spans=summary.spans - snapshot.pruned.spans,
-        in_progress=summary.open_inferences + summary.open_executions if snapshot.live else 0,
-        warmup=warmup,
+        id=",".join(each.id for each in sources),
+        process=each_once([each.manifest.process for each in sources]),
+        pid=pids.pop() if len(pids) == 1 else 0,
+        software=each_once([each.manifest.software for each in sources]),
+        state=each_once([each.state for each in sources]),
+        started=started.isoformat(timespec="seconds") if started else None,
+        bytes=sum(each.summary.bytes for each in sources),
+        spans=sum(each.spans for each in sources),
+        in_progress=sum(each.summary.open_inferences + each.summary.open_executions for each in sources if each.live),
+        warmup=selection.warmup or 0,
+        sources=[each.id for each in sources],
+        conditions=selection.describe(),
     )
 
 
-def count_loss(snapshot: Snapshot, undescribed: model.Undescribed) -> model.Loss:
+def named_spans(cohort: Cohort) -> list[model.NamedSpan]:
+    spans = [model.NamedSpan(name=name, **pool.times()) for name, pool in cohort.named_spans.items()]
+    return sorted(spans, key=lambda span: (-span.self_ns, span.name))
+
+
+def sent_notes(measured: Measurements, without_layers: set[int]) -> list[str]:
+    """What the runtimes said of their networks. That node times are awaited matters only where none has come."""
+    shown = {id_ for cohort in measured.cohorts for id_ in cohort.networks}
+    notes: dict[str, None] = {}
+    for member in measured.members:
+        for declared in member.definitions.networks:
+            common = member.ids.networks[declared.id]
+            for note in declared.notes if common.id in shown else ():
+                if note != NODES_AWAITED or common.id in without_layers:
+                    notes[f"{common.name}: {note}"] = None
+    return list(notes)
+
+
+def _counters(measured: Measurements) -> Iterator[model.Counter]:
+    for id_ in sorted(measured.counters.keys() | measured.declared_counters.keys()):
+        samples, declared = measured.counters.get(id_, _NO_SAMPLES), measured.declared_counters.get(id_, {})
+        multiplier = declared.get("multiplier", 1.0)
+        yield model.Counter(
+            id=id_,
+            name=declared.get("name", f"counter {id_}"),
+            **{key: declared.get(key) for key in ("unit", "category", "device", "core")},
+            kind=declared.get("kind", "delta"),
+            multiplier=multiplier if math.isfinite(multiplier) else 1.0,  # JSON has no way to write it
+            samples=samples.periodic,
+            total=samples.total,
+            min=samples.min or 0,
+            mean=samples.total / max(samples.periodic, 1),
+            max=samples.max or 0,
+            last=samples.last[1] if samples.last else 0,
+            job_samples=samples.job_samples,
+        )
+
+
+def _notes(selection: Selection, report: model.Report) -> Iterator[str]:
+    """Those that take the figures to tell."""
+    armnn = [each for each in selection.sources if each.summary.info == ARMNN_INFO]
+    if armnn and report.undescribed.inferences.count:
+        yield (
+            "A network was never described, so its layers have no names. Arm NN describes only what it loads "
+            "after the collector has answered: start the collector first."
+        )
+    if armnn and len(selection.sources) == 1:
+        yield from _uncounted_inferences(armnn[0], report.counters)
+    if any(layer.device_time for network in report.networks for layer in network.layers):
+        yield "Layers marked (device) were timed on the device, not on the host."
+    if selection.warmup and any(each.pruned.bytes for each in selection.sources):
+        yield "No warm-up is left out of a recording that lacks its start."
+    if (selection.by_time or selection.by_number) and not any(each.inferences.count for each in report.networks):
+        yield f"No inference is among those selected: {', '.join(selection.describe())}."
+
+
+def _uncounted_inferences(snapshot: Snapshot, counters: list[model.Counter]) -> Iterator[str]:
     summary = snapshot.summary
-    ended = not snapshot.live  # until then, what is open may yet finish
-    return model.Loss(
-        incomplete_inferences=summary.evicted_inferences + ended * summary.open_inferences,
-        incomplete_executions=summary.evicted_executions + ended * summary.open_executions,
-        executions_without_layer=undescribed.executions.count,
-        dropped=snapshot.manifest.dropped + summary.dropped,
-        sampled_out=snapshot.manifest.sampled_out + summary.sampled_out,
-        stray_events=summary.stray_events + ended * summary.open_events,
-        unreadable_packets=summary.problem_count,
-        gaps=snapshot.manifest.gaps,
-        gap_bytes=snapshot.manifest.gap_bytes,
-    )
+    run = sum(counter.total for counter in counters if counter.name == "Inferences run")
+    seen = summary.inferences + summary.evicted_inferences + summary.open_inferences
+    if summary.has_timeline and run > seen and not snapshot.live:
+        yield f"Arm NN counted {plural(run, 'inference')}, and the timeline has {seen:,}: it was off, or lost packets."

@@ -1,8 +1,9 @@
 """What deserves a look in a network: fallbacks, copying and a slow first run."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
+from layerscope_server.query.tally import NONE, Use
 from layerscope_server.report.model import Finding, Layer, Network, ranking
 from layerscope_server.text import duration, plural
 
@@ -20,9 +21,15 @@ _SLOW_FIRST_RATIO, _SLOW_FIRST_NS = 2, 100_000  # less than either is noise
 _NAMED = 3
 
 
-def findings(network: Network, *, warmup: int) -> list[Finding]:
+FirstSelfTimes = Mapping[tuple[int, int, int], int]
+"""In the first inference, by the first three fields of a `FirstPart`."""
+
+
+def findings(network: Network, first: FirstSelfTimes | None) -> list[Finding]:
+    """Without `first`, the first inference is not judged."""
     ran = [layer for layer in network.layers if layer.count]
-    return [*_fallback(network, ran), *_copying(network, ran), *(() if warmup else _slow_first(network, ran))]
+    slow_first = () if first is None else _slow_first(network, ran, first)
+    return [*_fallback(network, ran), *_copying(network, ran), *slow_first]
 
 
 def _fallback(network: Network, ran: list[Layer]) -> Iterator[Finding]:
@@ -50,24 +57,30 @@ def _copying(network: Network, ran: list[Layer]) -> Iterator[Finding]:
         yield finding
 
 
-def _slow_first(network: Network, ran: list[Layer]) -> Iterator[Finding]:
-    inferences = network.inferences
-    first, usual = inferences.first_ns, inferences.rest.p50_ns
+def _slow_first(network: Network, ran: list[Layer], first_self_ns: FirstSelfTimes) -> Iterator[Finding]:
+    first, usual = network.inferences.first_ns, network.inferences.rest.p50_ns
     if not usual or first < _SLOW_FIRST_RATIO * usual or first - usual < _SLOW_FIRST_NS:
         return
     text = f"The first inference took {duration(first)}, {first / usual:,.1f} times the median of the rest."
-    later = max(inferences.with_layers - 1, 1)
-    excess = {layer.id: layer.first_ns - (layer.total_ns - layer.first_ns) // later for layer in ran}
-    own = excess.copy()
-    for layer in ran:
-        if layer.parent in own and not layer.device_time:
-            own[layer.parent] -= excess[layer.id]
-    worst = max((layer for layer in ran if not layer.kernel), key=lambda x: own[x.id], default=None)
-    blamed = [worst] if worst and 4 * own[worst.id] >= first - usual else []
-    for layer in blamed:
-        text += f" {network.titles()[layer.id]} took {duration(own[layer.id])} more than it did later."
+    later, titles = max((network.inferences.with_layers or network.inferences.count) - 1, 1), network.titles()
+
+    def excess(in_first: int, in_all: int) -> int:
+        return in_first - (in_all - in_first) // later
+
+    suspects = [
+        (excess(first_self_ns.get((Use.LAYER, x.id, x.device_time), 0), x.self_ns), titles[x.id], [x.id])
+        for x in ran
+        if not x.kernel
+    ]
+    for inner in network.inner_networks:
+        in_first = first_self_ns.get((Use.OTHER_NETWORK, NONE if inner.id is None else inner.id, 0), 0)
+        suspects.append((excess(in_first, inner.time_ns), f"The network {inner.name}, inside it,", []))
+    most, title, layers = max(suspects, key=lambda suspect: suspect[0], default=(0, "", []))
+    # Runs on several threads at once can add up to more than the inference, and then explain nothing of it.
+    blamed = 4 * most >= first - usual and most <= first
+    text += f" {title} took {duration(most)} more than it did later." if blamed else ""
     text += " --warmup 1 leaves it out."
-    yield Finding(kind="slow_first", text=text, time_ns=first - usual, layers=[layer.id for layer in blamed])
+    yield Finding(kind="slow_first", text=text, time_ns=first - usual, layers=layers if blamed else [])
 
 
 def _about_layers(kind: str, network: Network, layers: list[Layer], opening: str) -> Finding:

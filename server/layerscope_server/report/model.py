@@ -1,29 +1,19 @@
 """A report as plain values. Its JSON is these fields, which `docs/commands.md` describes."""
 
-from collections import Counter as Tally
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-
-@dataclass(slots=True, kw_only=True)
-class Times:
-    """Of a set of spans. Percentiles are exact, by nearest rank. All are 0 if there are no spans."""
-
-    count: int = 0
-    total_ns: int = 0
-    self_ns: int = 0
-    min_ns: int = 0
-    mean_ns: int = 0
-    p50_ns: int = 0
-    p95_ns: int = 0
-    p99_ns: int = 0
-    max_ns: int = 0
-    failed: int = 0
+from layerscope_server.query.caveats import Loss
+from layerscope_server.query.definitions import titles
+from layerscope_server.query.durations import Times
+from layerscope_server.query.grouping import NO_GROUP
+from layerscope_server.text import inner_title
 
 
 @dataclass(slots=True, kw_only=True)
 class Inferences(Times):
+    """Of one network. `first_ns` is 0, and `rest` has them all, if the recording lacks its start."""
+
     first_ns: int = 0
     rest: Times = field(default_factory=Times)
     with_layers: int = 0
@@ -58,9 +48,19 @@ class Other:
 
     named_spans_ns: int = 0
     unknown_layers_ns: int = 0
+    inner_networks_ns: int = 0
     unattributed_ns: int = 0
     without_layers_ns: int = 0
     """Inferences that have no layer times, while others have. They are in no share."""
+
+
+@dataclass(slots=True, kw_only=True)
+class InnerNetwork:
+    """Another network that ran inside this one's inferences. It has a table of its own as well."""
+
+    id: int | None
+    name: str
+    time_ns: int
 
 
 @dataclass(slots=True, kw_only=True)
@@ -76,6 +76,8 @@ class Group:
 
 @dataclass(slots=True, kw_only=True)
 class Finding:
+    """Something that deserves a look, and the time that it concerns."""
+
     kind: str
     text: str
     time_ns: int
@@ -90,19 +92,15 @@ class Network:
     inferences: Inferences = field(default_factory=Inferences)
     other: Other = field(default_factory=Other)
     layers: list[Layer] = field(default_factory=list)
+    inner_networks: list[InnerNetwork] = field(default_factory=list)
     groups: list[Group] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
 
     def titles(self) -> dict[int, str]:
         """Each layer's name, numbered in order if it is not the only one. Kernels stand under their layer."""
-        names = Tally(layer.name for layer in self.layers if not layer.kernel)
-        seen: Tally[str] = Tally()
-        titles = {}
-        for layer in self.layers:
-            repeats = names[layer.name] > 1 and not layer.kernel
-            seen[layer.name] += repeats
-            titles[layer.id] = f"{layer.name} #{seen[layer.name]}" if repeats else layer.name
-        return titles
+        on_host = [layer for layer in self.layers if not layer.kernel]
+        numbered = zip(on_host, titles([layer.name for layer in on_host]), strict=True)
+        return {layer.id: layer.name for layer in self.layers} | {layer.id: title for layer, title in numbered}
 
 
 @dataclass(slots=True, kw_only=True)
@@ -135,20 +133,9 @@ class Counter:
 
 
 @dataclass(slots=True, kw_only=True)
-class Loss:
-    incomplete_inferences: int
-    incomplete_executions: int
-    executions_without_layer: int
-    dropped: int
-    sampled_out: int
-    stray_events: int
-    unreadable_packets: int
-    gaps: int
-    gap_bytes: int
-
-
-@dataclass(slots=True, kw_only=True)
 class About:
+    """The recording, or all of them together, and what was asked of it."""
+
     id: str
     process: str
     pid: int
@@ -159,12 +146,16 @@ class About:
     spans: int
     in_progress: int
     warmup: int
+    sources: list[str]
+    conditions: list[str]
+    """On times and numbers, in words."""
 
 
 @dataclass(slots=True, kw_only=True)
 class Report:
     schema: int = 1
     by: str = "layer"
+    percentiles: str = "exact"
     recording: About
     loss: Loss
     networks: list[Network]
@@ -193,10 +184,11 @@ def ranking(network: Network) -> list[Share]:
     for layer in network.layers:
         if layer.kernel:
             kernels.setdefault(layer.parent, []).append(Share(layer.name, layer.self_ns, None, layer))
-    rows = [Share(group.name or "(none)", group.self_ns, 0, group=group) for group in network.groups]
+    rows = [Share(group.name or NO_GROUP, group.self_ns, 0, group=group) for group in network.groups]
     for layer in () if rows else sorted(network.layers, key=weight, reverse=True):
         if not layer.kernel:
             rows += [Share(layer.name, layer.self_ns, 0, layer), *kernels.get(layer.id, ())]
+    rows += [Share(inner_title(inner.name), inner.time_ns, 0) for inner in network.inner_networks]
     other = network.other
     for name, time in ("(named spans)", other.named_spans_ns), ("(unknown layers)", other.unknown_layers_ns):
         if time:
@@ -205,11 +197,6 @@ def ranking(network: Network) -> list[Share]:
         rows.append(Share("(no layer)", other.unattributed_ns, 0))
     whole = sum(row.self_ns for row in rows if row.fraction is not None) or 1
     return [row if row.fraction is None else row._replace(fraction=row.self_ns / whole) for row in rows]
-
-
-def network_names(rows: Iterable[Mapping[str, Any]]) -> dict[int, str]:
-    """By id, from the table `networks`. One that has no name goes by its place."""
-    return {row["id"]: row["name"] or f"network {number}" for number, row in enumerate(rows, 1)}
 
 
 def weight(row: Layer | Group) -> int:

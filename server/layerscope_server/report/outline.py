@@ -1,57 +1,52 @@
-"""What a report says to a person, in order. The terminal and Markdown each give it a look."""
+"""What a report says to a person, in order."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+import functools
+from collections.abc import Iterator
 
-from layerscope_server.report.model import Counter, Inferences, Loss, Network, Report, Share, Times, ranking
-from layerscope_server.text import duration, plural, printable
-
-Cell = str | float
-"""A float is a share, drawn as a bar."""
+from layerscope_server.query.durations import Times
+from layerscope_server.render.answer import Answer
+from layerscope_server.render.sections import Cell, Section, closing
+from layerscope_server.report import rows as csv_rows
+from layerscope_server.report.model import About, Counter, Inferences, Network, Report, Share, ranking
+from layerscope_server.text import duration, plural
 
 _LONGEST_KERNEL = 50  # Their names are generated, and can fill a line. JSON and CSV have them whole.
-_LOSS = {
-    "incomplete_inferences": ("incomplete inference", ""),
-    "incomplete_executions": ("incomplete execution", ""),
-    "executions_without_layer": ("execution", " of an unknown layer"),
-    "dropped": ("span", " dropped by the sender"),
-    "sampled_out": ("span", " sampled out"),
-    "stray_events": ("event", " without a span"),
-    "unreadable_packets": ("unreadable packet", ""),
-    "gaps": ("gap", " in the stream"),
-}
+_NAMED_SOURCES = 3
+_MOST_NOTES = 20  # of several recordings
 
 
-@dataclass(slots=True)
-class Section:
-    title: str
-    lines: list[str] = field(default_factory=list)
-    labels: list[str] = field(default_factory=list)
-    """The headings of the columns of text, which come first."""
-    figures: list[str] = field(default_factory=list)
-    rows: list[list[Cell]] = field(default_factory=list)
-    warning: bool = False
-    opening: bool = False
+def present(report: Report) -> Answer:
+    asides = []
+    for network in report.networks:
+        asides += [*describe_coverage(network), *(finding.text for finding in network.findings)]
+    asides += [f"Loss: {report.loss}"] if report.loss.count else []
+    return Answer(
+        report,
+        functools.partial(_sections, report),
+        heading_level=1,
+        columns=csv_rows.COLUMNS,
+        rows=functools.partial(csv_rows.rows, report),
+        asides=asides + report.notes,
+    )
 
 
-def outline(reports: Sequence[Report]) -> Iterator[Section]:
-    return (section for report in reports for section in _sections(report))
-
-
-def presentable(section: Section) -> Section:
-    """With every string printable, and no empty column."""
-    section.title = printable(section.title)
-    section.lines = [printable(line) for line in section.lines]
-    section.rows = [[printable(c) if isinstance(c, str) else c for c in row] for row in section.rows]
-    return without_empty_columns(section)
+def _opening(about: About) -> Section:
+    facts = [about.software, f"pid {about.pid}" if about.pid else ""]
+    if about.sources[1:]:
+        more = ", ..." if about.sources[_NAMED_SOURCES:] else ""
+        facts.append(f"{len(about.sources):,} recordings ({', '.join(about.sources[:_NAMED_SOURCES])}{more})")
+    else:
+        facts.append(about.id)
+    facts += [plural(about.spans, "span"), "live" if about.state == "live" else "", *about.conditions]
+    if about.warmup:
+        facts.append(
+            f"leaving out {plural(about.warmup, 'warm-up inference')}{' of each' if about.sources[1:] else ''}"
+        )
+    return Section(about.process or "unnamed process", [", ".join(filter(None, facts))], opening=True)
 
 
 def _sections(report: Report) -> Iterator[Section]:
-    about = report.recording
-    facts = [about.software, f"pid {about.pid}" if about.pid else "", about.id, plural(about.spans, "span")]
-    facts += ["live"] if about.state == "live" else []
-    facts += [f"leaving out {plural(about.warmup, 'warm-up inference')}"] if about.warmup else []
-    yield Section(about.process or "unnamed process", [", ".join(filter(None, facts))], opening=True)
+    yield _opening(report.recording)
     for network in report.networks:
         yield network_section(network, report.by)
         if network.findings:
@@ -67,15 +62,7 @@ def _sections(report: Report) -> Iterator[Section]:
     if counters := [_counter(counter) for counter in report.counters if counter.samples]:
         figures = ["Samples", "Total", "Min", "Mean", "Max"]
         yield Section("Counters", labels=["Counter", "Unit"], figures=figures, rows=counters)
-    if loss := describe_loss(report.loss):
-        yield Section("Loss", [loss], warning=True)
-    if report.notes:
-        yield Section("Notes", report.notes, warning=True)
-
-
-def describe_loss(loss: Loss) -> str:
-    counts = ((getattr(loss, name), *words) for name, words in _LOSS.items())
-    return ", ".join(plural(count, noun) + rest for count, noun, rest in counts if count)
+    yield from closing(str(report.loss), report.notes, _MOST_NOTES if report.recording.sources[1:] else None)
 
 
 def describe_coverage(network: Network) -> Iterator[str]:
@@ -129,7 +116,9 @@ def _inferences(inferences: Inferences) -> Iterator[str]:
     yield f"{plural(inferences.count, 'inference')} in {duration(inferences.total_ns)}{failed}"
     if (rest := inferences.rest).count:
         figures = f"p50 {duration(rest.p50_ns)}, p99 {duration(rest.p99_ns)}, max {duration(rest.max_ns)}"
-        yield f"first {duration(inferences.first_ns)}; the rest {figures}"
+        yield (
+            figures if rest.count == inferences.count else f"first {duration(inferences.first_ns)}; the rest {figures}"
+        )
 
 
 def _figures(times: Times | None) -> list[str]:
@@ -154,12 +143,3 @@ def _counter(counter: Counter) -> list[Cell]:
     total = scaled(counter.total) if counter.kind == "delta" else ""
     spread = map(scaled, (counter.min, counter.mean, counter.max))
     return [name, counter.unit or "", f"{counter.samples:,}", total, *spread]
-
-
-def without_empty_columns(section: Section) -> Section:
-    headings = [*section.labels, *section.figures]
-    kept = [i for i in range(len(headings)) if any(row[i] != "" for row in section.rows)]
-    section.figures = [headings[i] for i in kept if i >= len(section.labels)]
-    section.labels = [headings[i] for i in kept if i < len(section.labels)]
-    section.rows = [[row[i] for i in kept] for row in section.rows]
-    return section

@@ -1,29 +1,87 @@
-"""Which recordings a question is about, as users write it: `model=v3,host=cam-*,date=2026-03-01..`."""
+"""Finds recordings by what is known of them, as users write it: `model=v3,host=cam-*,date=2026-03-01..`."""
 
+import functools
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import date
+from datetime import UTC, date
+from typing import Protocol
 
-from layerscope_server.archive.inventory import Entry, Inventory
+from layerscope_server.archive.inventory import Inventory
+from layerscope_server.archive.location import Location
+from layerscope_server.archive.reader import Archived, ArchivedIndex
+from layerscope_server.archive.storage import open_storage
 from layerscope_server.errors import InputError
+from layerscope_server.store.folder import Store
+from layerscope_server.store.manifest import Manifest
+from layerscope_server.store.recording import Recording
+from layerscope_server.store.snapshot import Snapshot, open_snapshot
+from layerscope_server.timeline.summary import Summary
 
 DATE, RECORDING = "date", "recording"
+DEVICE = "(device)"
+"""A key that no user can write, as a tag may be called `device`."""
 _TAG = "tag."
 _KEY = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"
 _NEXT_TERM = re.compile(rf"(?<!\\),\s*(?={_KEY}=)")
+_MOST_VALUES = 8
 
 
-def value_of(entry: Entry, key: str) -> str | None:
-    """For any key but the date, which belongs to a piece."""
-    manifest = entry.head.manifest
-    own = {
-        "host": manifest.host,
-        "software": manifest.software,
-        "hardware": entry.head.summary.hardware,
-        "process": manifest.process,
-        RECORDING: entry.id,
-    }
+class Described(Protocol):
+    """A recording, wherever it is."""
+
+    @property
+    def id(self) -> str: ...
+
+    @property
+    def manifest(self) -> Manifest: ...
+
+    @property
+    def summary(self) -> Summary: ...
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """A store's recording, whose stream is read only if a term asks for its hardware."""
+
+    recording: Recording
+    manifest: Manifest
+
+    @property
+    def id(self) -> str:
+        return self.recording.id
+
+    @functools.cached_property
+    def summary(self) -> Summary:
+        with open_snapshot(self.recording) as snapshot:
+            return snapshot.summary
+
+
+def value_of(described: Described, key: str) -> str | None:
+    """For any key but the date, which belongs to a part."""
+    if key == "hardware":
+        return described.summary.hardware or None
+    if key == DEVICE:
+        return device_of(described)
+    manifest = described.manifest
+    own = {"host": manifest.host, "software": manifest.software, "process": manifest.process, RECORDING: described.id}
     return (own[key] if key in own else manifest.tags.get(key.removeprefix(_TAG))) or None
+
+
+def device_of(described: Described) -> str:
+    """A file, or plain TCP, names no host."""
+    return described.manifest.host or described.id
+
+
+def date_of_part(snapshot: Snapshot, part: int) -> str:
+    """In UTC. Only an archive dates each part; anywhere else, a recording has the date on which it began."""
+    if isinstance(snapshot.index, ArchivedIndex):
+        return snapshot.index.parts[part].date
+    return _first_day(snapshot.manifest)
+
+
+def _first_day(manifest: Manifest) -> str:
+    return manifest.started.astimezone(UTC).date().isoformat()
 
 
 def check_key(key: str) -> str:
@@ -33,7 +91,7 @@ def check_key(key: str) -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class Selection:
+class Terms:
     """Terms with the same key are alternatives. Every key must match."""
 
     text: str
@@ -42,7 +100,7 @@ class Selection:
     dates: list[tuple[str, str]]
 
     @classmethod
-    def parse(cls, *given: str) -> "Selection":
+    def parse(cls, *given: str) -> "Terms":
         self = cls(",".join(given), {}, [])
         for term in (term for text in given for term in _NEXT_TERM.split(text)):
             key, equals, value = term.partition("=")
@@ -55,29 +113,54 @@ class Selection:
                 self.patterns.setdefault(key, []).append(stretches + [""] * (key == RECORDING))
         return self
 
-    def find(self, catalog: Inventory) -> list[Entry]:
+    def in_archive(self, location: Location) -> list[Archived]:
+        return self.in_inventory(Inventory(open_storage(location)))
+
+    def in_inventory(self, inventory: Inventory) -> list[Archived]:
         """Lists only the days that are wanted, and reads one commit of each recording that ran on them."""
-        catalog.check()
-        dates = [day for day in catalog.dates() if not self.dates or any(a <= day <= b for a, b in self.dates)]
-        entries = catalog.entries(catalog.pieces(dates), lambda name: self._allows(RECORDING, name))
-        others = self.patterns.keys() - {RECORDING}
+        inventory.check()
+        dates = list(filter(self._allows_date, inventory.dates()))
+        entries = inventory.entries(inventory.pieces(dates), lambda name: self._allows(RECORDING, name))
+        others, location = self.patterns.keys() - {RECORDING}, inventory.storage.location
         if found := [entry for entry in entries if all(self._allows(key, value_of(entry, key)) for key in others)]:
-            return found
+            return [Archived.of(inventory, entry, by_date=bool(self.dates)) for entry in found]
         if not self.text:
-            raise InputError(f"there are no recordings in {catalog.storage.location}")
-        raise InputError(f"no recording in {catalog.storage.location} matches {self.text}{self._hint(entries)}")
+            raise InputError(f"there are no recordings in {location}")
+        raise InputError(f"no recording in {location} matches {self.text}{self._hint(entries)}")
+
+    def in_store(self, store: Store) -> list[Recording]:
+        """The oldest first."""
+        listed, damaged = store.listing()
+        if damaged:
+            raise InputError(f"cannot tell which recordings match {self.text}: {damaged[0]}")
+        if found := [recording for recording, manifest in reversed(listed) if self.match(recording, manifest)]:
+            return found
+        hint = self._hint([_Stored(*pair) for pair in listed])
+        raise InputError(
+            f"there is no file {self.text}, and no recording in {store.path} matches it{hint}; "
+            "to select from an archive, give --from"
+        )
+
+    def match(self, recording: Recording, manifest: Manifest) -> bool:
+        stored = _Stored(recording, manifest)
+        on_the_day = self._allows_date(_first_day(manifest))
+        return on_the_day and all(self._allows(key, value_of(stored, key)) for key in self.patterns)
+
+    def _allows_date(self, day: str) -> bool:
+        return not self.dates or any(first <= day <= last for first, last in self.dates)
 
     def _allows(self, key: str, value: str | None) -> bool:
         return key not in self.patterns or any(_matches(pattern, value or "") for pattern in self.patterns[key])
 
-    def _hint(self, entries: list[Entry]) -> str:
-        for key in self.patterns if entries else ():
-            values = sorted({value_of(entry, key) or "" for entry in entries})
-            if key != RECORDING and not any(self._allows(key, value) for value in values):
-                known = [value for value in values if value]
-                return (
-                    f"; {key} is {', '.join(known[:8])}{', ...' * (len(known) > 8)}" if known else f"; none has {key}"
-                )
+    def _hint(self, candidates: Sequence[Described]) -> str:
+        """The values that there are, of a key that nothing matches."""
+        for key in self.patterns if candidates else ():
+            values = sorted({value_of(each, key) or "" for each in candidates})
+            if key == RECORDING or any(self._allows(key, value) for value in values):
+                continue
+            if not (known := [value for value in values if value]):
+                return f"; none has {key}"
+            return f"; {key} is {', '.join(known[:_MOST_VALUES])}{', ...' if known[_MOST_VALUES:] else ''}"
         return ""
 
 

@@ -20,12 +20,10 @@ from layerscope_server.store.compression import OPTIONS, zstd
 from layerscope_server.store.files import locked, replacing, sync
 from layerscope_server.store.manifest import Ending, Manifest
 from layerscope_server.store.parts import write_part
-from layerscope_server.store.recording import COMPRESSED, OPEN, SEALED, Part, Recording
+from layerscope_server.store.recording import CHECKPOINT, COMPRESSED, OPEN, SEALED, Part, Recording
 from layerscope_server.store.repair import repair
 from layerscope_server.timeline.indexer import Indexer
 from layerscope_server.timeline.summary import Summary
-
-_CHECKPOINT = "checkpoint.zst"
 
 
 def recover(recording: Recording) -> None:
@@ -54,7 +52,7 @@ def index_segments(
 ) -> Indexer:
     """Write the segments at `offsets`, which follow `parts`, into `folder` as one part."""
     previous = parts[-1] if parts else recording.base
-    indexer = resume_indexer(previous) if previous else Indexer()
+    indexer = resume_indexer(recording, previous) if previous else Indexer()
     with contextlib.closing(Segments(recording, indexer.summary.bytes, offsets, progress)) as capture:
         try:
             write_part(folder, indexer, indexer.read(capture.readinto))
@@ -63,12 +61,15 @@ def index_segments(
     return indexer
 
 
-def resume_indexer(part: Part) -> Indexer:
-    path = part.path / _CHECKPOINT
+def resume_indexer(recording: Recording, part: Part) -> Indexer:
+    path = part.path / CHECKPOINT
     try:
         return Indexer(zstd.decompress(path.read_bytes()))
-    except (zstd.ZstdError, ValueError) as error:
-        raise InputError(f"{path} is damaged ({error}); delete {part.path.parent} to have it rebuilt") from None
+    except (zstd.ZstdError, ValueError, TypeError, KeyError) as error:
+        remedy = recording.remedy()
+        if part == recording.base:
+            remedy = "it stands for what was pruned, so only a copy can replace it, and the capture needs it"
+        raise InputError(f"{path} is damaged ({error}); {remedy}") from None
 
 
 def index_next(recording: Recording, on_indexed: Callable[[Summary, Summary], None] = lambda *_: None) -> bool:
@@ -82,8 +83,9 @@ def index_next(recording: Recording, on_indexed: Callable[[Summary, Summary], No
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)
         indexer = index_segments(recording, parts, waiting, draft)
-        (draft / _CHECKPOINT).write_bytes(zstd.compress(indexer.checkpoint(), options=OPTIONS))
+        (draft / CHECKPOINT).write_bytes(zstd.compress(indexer.checkpoint(), options=OPTIONS))
         draft.rename(recording.part_path(waiting[0], indexer.summary.bytes))
+        recording.remove_outdated()
         previous = parts[-1] if parts else recording.base
         before = previous.summary() if previous else Summary()
     on_indexed(before, indexer.summary)

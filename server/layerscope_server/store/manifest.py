@@ -11,6 +11,7 @@ from pathlib import Path
 from layerscope_protocol.fields import ByteOrder
 from layerscope_protocol.metadata import StreamMetadata
 from layerscope_server.errors import InputError
+from layerscope_server.fields import known_fields
 from layerscope_server.store.files import read_json, write_json
 
 FORMAT = 1
@@ -84,7 +85,7 @@ class Manifest:
         saved = read_json(path)
         check_format(saved.get("format"), path)
         try:
-            return cls(**{key: value for key, value in saved.items() if key in cls.__dataclass_fields__})
+            return known_fields(cls, saved)
         except TypeError as error:
             raise InputError(f"{path} is damaged: {error}") from None
 

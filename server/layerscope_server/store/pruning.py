@@ -103,4 +103,5 @@ def _drop_first_segment(recording: Recording, limit: float) -> bool:
                 shutil.rmtree(path)
             elif path.name[:16].isdigit() and int(path.name[:16]) < parts[0].end:
                 path.unlink()
+        recording.remove_outdated()
     return True

@@ -2,11 +2,13 @@
 
 import contextlib
 import re
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from layerscope_server.errors import InputError
+from layerscope_server.fields import known_fields
 from layerscope_server.store.files import is_locked, read_json
 from layerscope_server.store.manifest import Ending, Manifest
 from layerscope_server.timeline.summary import Summary
@@ -15,7 +17,14 @@ from layerscope_server.timeline.summary import Summary
 OPEN, SEALED, COMPRESSED = SUFFIXES = ".open", ".bin", ".bin.zst"
 
 _SEGMENT = re.compile(r"(\d{16})(\.open|\.bin|\.bin\.zst)")
-_PART = re.compile(r"(\d{16})-(\d{16})")
+
+# Each derived file has its version in its name. A reader passes over other versions, and the indexer replaces them.
+INDEX_VERSION = 1
+"""Of a part's tables, counts and checkpoint. The first has no mark."""
+LAYER_SUMMARY_VERSION = 1
+PART = re.compile(r"(\d{16})-(\d{16})(?:\.v(\d+))?")
+CHECKPOINT = "checkpoint.zst"
+_LAYER_SUMMARY = re.compile(r"(\d{16})-(\d{16})\.v(\d+)\.zst")
 
 
 class Part(NamedTuple):
@@ -26,10 +35,11 @@ class Part(NamedTuple):
     end: int
 
     def summary(self) -> Summary:
+        path = self.path / "summary.json"
         try:
-            return Summary(**read_json(self.path / "summary.json"))
+            return known_fields(Summary, read_json(path))
         except TypeError as error:
-            raise InputError(f"{self.path / 'summary.json'} is damaged: {error}") from None
+            raise InputError(f"{path} is damaged: {error}") from None
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,12 +95,13 @@ class Recording:
         return base.end if (base := self.base) else 0
 
     def part_path(self, start: int, end: int) -> Path:
-        return self.index / f"{start:016d}-{end:016d}"
+        mark = f".v{INDEX_VERSION}" if INDEX_VERSION > 1 else ""
+        return self.index / f"{start:016d}-{end:016d}{mark}"
 
     def parts(self) -> list[Part]:
         """The parts that follow one another from the start of the capture."""
-        names = (_PART.fullmatch(path.name) for path in self.index.glob("*"))
-        ends = {int(name[1]): int(name[2]) for name in names if name}
+        names = (PART.fullmatch(path.name) for path in self.index.glob("*"))
+        ends = {int(name[1]): int(name[2]) for name in names if name and int(name[3] or 1) == INDEX_VERSION}
         parts, start = [], self.start
         while (end := ends.pop(start, None)) is not None:
             parts.append(Part(self.part_path(start, end), start, end))
@@ -100,6 +111,45 @@ class Recording:
     def unindexed(self, parts: list[Part]) -> list[int]:
         """The segments that come after `parts`."""
         return [offset for offset in self.segments() if offset >= (parts[-1].end if parts else 0)]
+
+    def layer_summary_path(self, start: int, end: int) -> Path:
+        return self.index / "layers" / f"{start:016d}-{end:016d}.v{LAYER_SUMMARY_VERSION}.zst"
+
+    def layer_summaries(self) -> dict[int, list[Path]]:
+        """By the offset at which they start, the longest first."""
+        found: dict[int, list[Path]] = {}
+        for path in sorted(self.index.glob("layers/*"), key=str, reverse=True):
+            if (name := _LAYER_SUMMARY.fullmatch(path.name)) and int(name[3]) == LAYER_SUMMARY_VERSION:
+                found.setdefault(int(name[1]), []).append(path)
+        return found
+
+    def remove_outdated(self) -> None:
+        """The derived files that nothing reads: of older versions, or of what was pruned. Hold the capture's lock."""
+        start = self.start
+        for path in self.index.glob("layers/*"):
+            name = _LAYER_SUMMARY.fullmatch(path.name)
+            if not name or int(name[1]) < start or int(name[3]) < LAYER_SUMMARY_VERSION:
+                path.unlink()
+        parts = self.parts()
+        replaced_up_to = parts[-1].end if parts else start
+        for path in self.index.glob("*"):
+            name = PART.fullmatch(path.name)
+            if name and int(name[3] or 1) < INDEX_VERSION and int(name[2]) <= replaced_up_to:
+                shutil.rmtree(path)
+
+    def remedy(self) -> str:
+        """What to do about a damaged index. It must stay if the rest of the recording could not rebuild it."""
+        from layerscope_server.store.compression import zstd  # which a relay does not have
+
+        base, offsets = self.base, set(self.segments())
+        try:
+            if base:
+                zstd.decompress((base.path / CHECKPOINT).read_bytes())
+        except (OSError, zstd.ZstdError):
+            return "it cannot be rebuilt, as the checkpoint of what was pruned is damaged: restore that from a copy"
+        if any(part.start not in offsets for part in self.parts()):
+            return "it cannot be rebuilt, as a segment of the capture is missing: restore that from a copy"
+        return f"move {self.index} aside to have it rebuilt"
 
     def disk_size(self) -> int:
         total = 0

@@ -1,31 +1,125 @@
 """A source as it stands now, as parts that can be queried."""
 
 import contextlib
+import functools
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol
 
+from layerscope_server.errors import InputError
 from layerscope_server.store.captures import Opener, Progress, no_progress, open_capture_file
 from layerscope_server.store.manifest import Ending, Manifest
-from layerscope_server.store.recording import Recording
+from layerscope_server.store.recording import Part, Recording
 from layerscope_server.timeline.summary import Summary
+
+
+class Range(Protocol):
+    """Offsets in a stream."""
+
+    @property
+    def start(self) -> int: ...
+
+    @property
+    def end(self) -> int: ...
+
+
+class Index(Protocol):
+    """A snapshot's derived files, wherever they are kept. A part goes by its position in `parts`."""
+
+    @property
+    def parts(self) -> Sequence[Range]: ...
+
+    @property
+    def remote(self) -> bool:
+        """Whether each file takes a request, so that many are best asked for at once."""
+
+    def table(self, name: str, part: int) -> Path:
+        """The spans or the samples of a part."""
+
+    def definitions(self, name: str) -> Path:
+        """A table of what the stream has declared, as it stood at the end."""
+
+    def layer_summaries(self, part: int) -> Iterator[bytes]:
+        """Those that may begin with this part, the longest first."""
+
+    def unreadable(self, cause: str) -> InputError:
+        """The error for one of these files."""
+
+
+@dataclass(frozen=True)
+class LocalIndex:
+    """The parts of a recording in a store, or those that were just made for a file."""
+
+    parts: Sequence[Part] = ()
+    recording: Recording | None = None
+    remote = False
+
+    def table(self, name: str, part: int) -> Path:
+        return self.parts[part].path / f"{name}.parquet"
+
+    def definitions(self, name: str) -> Path:
+        return self.table(name, -1)
+
+    def layer_summaries(self, part: int) -> Iterator[bytes]:
+        for path in self._layer_summaries.get(self.parts[part].start, ()):
+            with contextlib.suppress(FileNotFoundError):  # pruned just now
+                yield path.read_bytes()
+
+    @functools.cached_property
+    def _layer_summaries(self) -> dict[int, list[Path]]:
+        return self.recording.layer_summaries() if self.recording else {}
+
+    def unreadable(self, cause: str) -> InputError:
+        if not self.recording:
+            return InputError(f"cannot read a temporary file: {cause}")
+        return InputError(f"cannot read the index of {self.recording.id}: {cause}; {self.recording.remedy()}")
 
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
     id: str
-    parts: list[Path]
-    """The last has the definitions."""
+    index: Index
     summary: Summary
     manifest: Manifest
     stored: bool
     pruned: Summary = field(default_factory=Summary)
-    """Of the start of the stream, which `summary` counts but the parts no longer hold."""
+    """Of the start of the stream, which `summary` counts but the parts do not hold."""
+    missing_spans: int = 0
+    """In pieces that an archive lacks, between others that it has."""
+    url: str | None = None
+    """Where it is, if that is an archive."""
+    cut_by_date: bool = False
+    """Only some of its days were asked for."""
 
     @property
     def live(self) -> bool:
         return self.manifest.ending is None
+
+    @property
+    def state(self) -> str:
+        return self.manifest.state if self.stored else "file"
+
+    @property
+    def has_its_start(self) -> bool:
+        return not self.pruned.bytes
+
+    @property
+    def spans(self) -> int:
+        return self.summary.spans - self.pruned.spans - self.missing_spans
+
+    @property
+    def inferences(self) -> int:
+        return self.summary.inferences - self.pruned.inferences
+
+    @property
+    def clock_offset_ns(self) -> int | None:
+        """What turns a time on the runtime's clock into Unix time, where that is known."""
+        unix, own = self.manifest.clock_unix_ns, self.manifest.clock_monotonic_ns
+        if unix is None or own is None or abs(unix - own) >= 1 << 63:
+            return None
+        return unix - own
 
 
 @contextlib.contextmanager
@@ -40,19 +134,29 @@ def open_snapshot(
             yield _of_recording(source, Path(scratch), progress)
 
 
+def indexed_snapshot(recording: Recording, parts: list[Part]) -> Snapshot:
+    """Of `parts` alone, of which there is at least one."""
+    return _stored(recording, recording.manifest(), parts, parts[-1].summary())
+
+
+def _stored(recording: Recording, manifest: Manifest, parts: list[Part], summary: Summary) -> Snapshot:
+    pruned = base.summary() if (base := recording.base) else Summary()
+    return Snapshot(recording.id, LocalIndex(parts, recording), summary, manifest, stored=True, pruned=pruned)
+
+
 # These import the indexer late: with PyArrow it takes longer to load than most reports take to run.
 
 
 def _of_recording(recording: Recording, scratch: Path, progress: Progress) -> Snapshot:
     manifest, parts = recording.manifest(), recording.parts()
-    paths, tail = [part.path for part in parts], recording.unindexed(parts)
-    pruned = base.summary() if (base := recording.base) else Summary()
+    tail = recording.unindexed(parts)
     if parts and not tail:
-        return Snapshot(recording.id, paths, parts[-1].summary(), manifest, stored=True, pruned=pruned)
+        return _stored(recording, manifest, parts, parts[-1].summary())
     from layerscope_server.store.indexing import index_segments
 
     summary = index_segments(recording, parts, tail, scratch, progress).summary
-    return Snapshot(recording.id, [*paths, scratch], summary, manifest, stored=True, pruned=pruned)
+    temporary = Part(scratch, parts[-1].end if parts else recording.start, summary.bytes)
+    return _stored(recording, manifest, [*parts, temporary], summary)
 
 
 def _of_file(path: Path, scratch: Path, progress: Progress, opener: Opener) -> Snapshot:
@@ -64,4 +168,5 @@ def _of_file(path: Path, scratch: Path, progress: Progress, opener: Opener) -> S
         write_part(scratch, indexer, indexer.read(capture.readinto))
     manifest = Manifest.for_stream(capture.metadata, capture.name)
     manifest.ending, manifest.fault, manifest.notes = Ending.IMPORTED, capture.fault, capture.notes
-    return Snapshot(capture.name, [scratch], indexer.summary, manifest, stored=False)
+    index = LocalIndex([Part(scratch, 0, indexer.summary.bytes)])
+    return Snapshot(capture.name, index, indexer.summary, manifest, stored=False)

@@ -24,6 +24,7 @@ from layerscope_protocol.handshake import read_metadata
 from layerscope_protocol.labels import CLIENT_INFO
 from layerscope_protocol.link import LinkLoss
 from layerscope_protocol.messages import unreadable_message
+from layerscope_server.fields import known_fields
 from layerscope_server.timeline import codes, kernel
 from layerscope_server.timeline.codes import Fact
 from layerscope_server.timeline.definitions import Definitions
@@ -57,7 +58,7 @@ class Indexer:
         if checkpoint is not None:
             head, _, state = checkpoint.partition(b"\n")
             saved = json.loads(head)
-            self.summary = Summary(**saved["summary"])
+            self.summary = known_fields(Summary, saved["summary"])
             self.definitions = Definitions.from_json(saved["definitions"])
             self._dialect = saved["dialect"] and Dialect(**saved["dialect"])
             self._derailed, self._unfinished = saved["derailed"], bytes.fromhex(saved["unfinished"])
@@ -100,7 +101,7 @@ class Indexer:
         return self._dialect is not None
 
     def _take(self) -> Batch:
-        if self._kernel.counts()[6] > codes.MAX_KEPT:
+        if codes.Counts(*self._kernel.counts()).pinned > codes.MAX_KEPT:
             self._check_limits(f"more than {codes.MAX_KEPT:,} layers and lasting workloads")
         batch = Batch(self._kernel.take(True), self._kernel.take(False), self._samples.take())
         self.summary.spans += len(batch.inferences[0]) + len(batch.other_spans[0])
@@ -116,9 +117,10 @@ class Indexer:
 
     def _sum_up(self) -> None:
         s, held = self.summary, len(self._unfinished)
-        counts = self._kernel.counts()
-        s.evicted_inferences, s.evicted_executions, s.stray_events = counts[:3]
-        s.open_inferences, s.open_executions, s.open_events = counts[3:6]
+        counts = codes.Counts(*self._kernel.counts())
+        s.evicted_inferences, s.evicted_executions = counts.evicted_inferences, counts.evicted_executions
+        s.open_inferences, s.open_executions = counts.open_inferences, counts.open_executions
+        s.stray_events, s.open_events = counts.stray_events, counts.open_events
         s.cut_off = None
         if self._dialect:
             s.undecoded = self._dialect.undecoded

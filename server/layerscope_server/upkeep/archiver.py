@@ -21,6 +21,7 @@ from layerscope_server.errors import InputError
 from layerscope_server.logs import log
 from layerscope_server.store.folder import Store
 from layerscope_server.store.recording import Recording
+from layerscope_server.upkeep import archiving
 from layerscope_server.upkeep.indexer import tell_collector
 
 _ROUND_SECONDS = 10.0  # between looks at the whole store, which also find what other processes have added
@@ -29,6 +30,8 @@ _PIECES_A_TURN = 8  # so that one long backlog holds up neither the others nor p
 
 
 class Worker:
+    """Recordings take turns, a few pieces at a time."""
+
     def __init__(
         self,
         store: Store,
@@ -119,7 +122,7 @@ class Worker:
     def _send(self, recording: Recording) -> Sent:
         assert self._archiver
         try:
-            sent = self._archiver.send(recording, _PIECES_A_TURN)
+            sent = archiving.send(self._archiver, recording, _PIECES_A_TURN)
         except StorageError:
             raise
         except Exception as error:  # one damaged recording must not keep the others out

@@ -22,13 +22,16 @@ from layerscope_server.store.folder import Store
 from layerscope_server.store.indexing import compress_next, index_next, recover
 from layerscope_server.store.recording import Recording
 from layerscope_server.timeline.summary import Summary
+from layerscope_server.upkeep.summaries import summarise_next
 
 _PRUNE_SECONDS = 10.0
 _RETRY_SECONDS = 10.0
 
 
 class Worker:
-    """Recordings take turns, a segment at a time. Compression waits until nothing is left to index."""
+    """Recordings take turns, a segment at a time. Compression waits until nothing is left to index, and summaries
+    until nothing is left to compress.
+    """
 
     def __init__(
         self,
@@ -40,31 +43,41 @@ class Worker:
         self._store, self._tell, self._limits = store, tell, (max_bytes, max_seconds)
         self._to_index: dict[Recording, None] = {}
         self._to_compress: dict[Recording, None] = {}
+        self._to_summarise: dict[Recording, None] = {}
         self._failed: dict[Recording, str] = {}
+        self._listening, self._noticed = True, set[Recording]()
         self._prune_at = self._retry_at = 0.0
 
     def run(self, notices: "queue.SimpleQueue[str | None]") -> None:
         self._to_index = dict.fromkeys(r for r in self._store.recordings() if self._attempt(_recover, r))
-        listening = True
-        while listening or self._to_index or self._to_compress:
+        while self._listening or self._is_busy:
             self._do_chores()
             try:
-                notice = notices.get(listening and not (self._to_index or self._to_compress), timeout=1)
+                notice = notices.get(self._listening and not self._is_busy, timeout=1)
             except queue.Empty:
                 self._step()
                 continue
             if notice:
-                self._to_index[self._store.recording(notice)] = None
-            listening = notice is not None
+                self._noticed.add(recording := self._store.recording(notice))
+                self._to_index[recording] = None
+            self._listening = notice is not None
+
+    @property
+    def _is_busy(self) -> bool:
+        return bool(self._to_index or self._to_compress or self._to_summarise)
 
     def _step(self) -> None:
-        waiting, step = (self._to_index, self._index) if self._to_index else (self._to_compress, compress_next)
-        if recording := next(iter(waiting), None):
-            del waiting[recording]
-            if self._attempt(step, recording):
-                waiting[recording] = None
-            elif waiting is self._to_index:
-                self._to_compress[recording] = None
+        """A recording goes from each queue to the next."""
+        steps: list[tuple[dict[Recording, None], Callable[[Recording], bool], dict[Recording, None]]] = [
+            (self._to_index, self._index, self._to_compress),
+            (self._to_compress, compress_next, self._to_summarise),
+            (self._to_summarise, self._summarise, {}),
+        ]
+        for waiting, step, following in steps:
+            if recording := next(iter(waiting), None):
+                del waiting[recording]
+                (waiting if self._attempt(step, recording) else following)[recording] = None
+                return
 
     def _index(self, recording: Recording) -> bool:
         def indexed(before: Summary, after: Summary) -> None:
@@ -76,6 +89,11 @@ class Worker:
             return True
         self._tell({"id": recording.id, "end": None})
         return False
+
+    def _summarise(self, recording: Recording) -> bool:
+        """An older recording's summaries can wait for the next collector, and must not hold up this one's exit."""
+        wanted = self._listening or recording in self._noticed
+        return wanted and summarise_next(recording)
 
     def _do_chores(self) -> None:
         now = time.monotonic()

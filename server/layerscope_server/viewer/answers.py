@@ -16,13 +16,13 @@ from layerscope_protocol import packets
 from layerscope_protocol.handshake import MAX_SELECTED
 from layerscope_server import exports
 from layerscope_server.errors import InputError
+from layerscope_server.query.selection import Selection
 from layerscope_server.store.commands import send_command
 from layerscope_server.store.folder import Store
-from layerscope_server.store.snapshot import Snapshot
-from layerscope_server.viewer import offline as as_html
-from layerscope_server.viewer.listing import Listing
+from layerscope_server.viewer import offline
+from layerscope_server.viewer.listing import Listing, frozen
 from layerscope_server.viewer.messages import Question, Reply
-from layerscope_server.viewer.open_recordings import NotFoundError, Shelf
+from layerscope_server.viewer.open_recordings import NotFoundError, OpenRecordings
 from layerscope_server.viewer.page_json import encode
 
 _OF_PAGES = {"report", "distributions", "latency", "counters", "timeline", "find", "inference", "explain"}
@@ -50,7 +50,7 @@ def _one_of(*choices: str) -> Callable[[str], str]:
 
 
 _PARAMETERS: dict[str, Callable[[str], object]] = {
-    "network": _integer(-(2**63), 2**63 - 1),
+    "network": lambda text: int(text) if re.fullmatch(r"-?[0-9]{1,20}", text) else text,
     **dict.fromkeys(("start_ns", "end_ns", "time_ns"), _integer(-(2**62), 2**62)),
     **dict.fromkeys(("number", "offset"), _integer(0, 2**53)),
     "warmup": _integer(0, 999_999),
@@ -59,6 +59,7 @@ _PARAMETERS: dict[str, Callable[[str], object]] = {
     "ids": lambda text: [_integer(0, 0xFFFF)(item) for item in text.split(",") if item],
     **dict.fromkeys(("backwards", "layered"), lambda text: _one_of("0", "1")(text) == "1"),
     "by": _one_of("layer", "op", "backend"),
+    "percentiles": _one_of("exact", "approximate"),
     "action": _one_of("activate", "deactivate", "select"),
     "format": _one_of(*_EXTENSIONS),
     **dict.fromkeys(("q", "base"), str),
@@ -66,9 +67,11 @@ _PARAMETERS: dict[str, Callable[[str], object]] = {
 
 
 class Answers:
-    def __init__(self, source: Store | Snapshot) -> None:
-        self._shelf = Shelf(source)
-        self._listing = Listing(self._shelf.source)
+    """The API, for a store or for a selection."""
+
+    def __init__(self, source: Store | Selection) -> None:
+        self._open = OpenRecordings(source)
+        self._listing = Listing(self._open)
 
     def answer(self, question: Question) -> Reply:
         try:
@@ -87,7 +90,7 @@ class Answers:
         if recording is None:
             return _call(self._listing.recordings, given)
         if name in _OF_PAGES:
-            with self._shelf.pages(recording) as pages:
+            with self._open.pages(recording) as pages:
                 return _call(getattr(pages, name), given)
         others: dict[str, Callable[..., object]] = {
             "about": self._about,
@@ -100,25 +103,28 @@ class Answers:
         return _call(others[name], given, recording)
 
     def _about(self, name: str, /) -> object:
-        with self._shelf.pages(name, fresh=True) as pages:
-            return pages.about() | {"exports": list(_EXTENSIONS)}
+        with self._open.pages(name, fresh=True) as pages:
+            about = pages.about() | {"exports": ["html"] if pages.selection.sources[1:] else list(_EXTENSIONS)}
+            return about if self._open.store else about | frozen(pages.name, pages.selection)
 
     def _diff(self, name: str, /, base: str, warmup: int | None = None, offset: int = 0) -> object:
-        with self._shelf.pages(base) as before, self._shelf.pages(name) as after:
+        with self._open.pages(base) as before, self._open.pages(name) as after:
             return after.diff(before, warmup, offset)
 
     def _export(self, name: str, /, format: str) -> Path:
         """It is whole before it is sent, so a failure cannot pass for a short file."""
-        with self._shelf.pages(name, fresh=True) as pages:
-            stem = re.sub(r"[^\w.-]", "_", pages.snapshot.id[:80], flags=re.ASCII)
+        with self._open.pages(name, fresh=True) as pages:
+            if format != "html" and pages.selection.sources[1:]:
+                raise InputError(f"the format {format} holds one recording: open one from the list")
+            stem = re.sub(r"[^\w.-]", "_", pages.name[:80], flags=re.ASCII)
             path = Path(tempfile.mkdtemp(), f"layerscope-{stem}{_EXTENSIONS[format]}")
             try:
                 with path.open("wb") as file:
                     if format == "html":
                         with io.TextIOWrapper(file, "utf-8") as text:
-                            as_html.write([as_html.illustrate(pages.snapshot)], text)
+                            offline.write([offline.OfflineReport(pages)], text)
                     else:
-                        exports.export(pages.snapshot, format, file)
+                        exports.export(pages.selection, format, file)
             except BaseException:
                 shutil.rmtree(path.parent)
                 raise
@@ -132,9 +138,9 @@ class Answers:
             "deactivate": packets.DeactivateTimeline(),
             "select": packets.PeriodicSelection(period_ms * 1000 if chosen else None, chosen),
         }
-        if not isinstance(store := self._shelf.source, Store):
+        if not self._open.store:
             raise InputError("a file has no runtime to send to")
-        send_command(store, self._shelf.recording(name), commands[action])
+        send_command(self._open.store, self._open.recording(name), commands[action])
         return {}
 
 

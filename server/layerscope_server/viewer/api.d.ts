@@ -33,6 +33,9 @@ interface About extends Listed {
   length_ns: number;
   networks: Network[];
   exports: string[];
+  recordings: number;
+  conditions: string[];
+  percentiles: string;
 }
 
 interface Times {
@@ -92,6 +95,7 @@ interface Profile extends Paged<Ranked> {
   notes: string[];
   spans: Paged<Times & { name: string }>;
   counters: Paged<Counter>;
+  percentiles: string;
 }
 
 interface Histogram {

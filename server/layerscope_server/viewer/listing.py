@@ -8,13 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from layerscope_server.errors import InputError
-from layerscope_server.store.folder import Store
-from layerscope_server.store.manifest import Manifest
+from layerscope_server.query.selection import Selection
 from layerscope_server.store.recording import Recording
-from layerscope_server.store.snapshot import Snapshot, open_snapshot
-from layerscope_server.viewer.open_recordings import FILE, version_of
-from layerscope_server.viewer.page_json import PAGE_BYTES, fitting
-from layerscope_server.viewer.pages import counted, described, listed
+from layerscope_server.store.snapshot import open_snapshot
+from layerscope_server.viewer.descriptions import counted, described, listed
+from layerscope_server.viewer.open_recordings import OpenRecordings, version_of
+from layerscope_server.viewer.page_json import PAGE_BYTES, fitting, page
 
 _PAGE = 100
 # Counting a live recording means indexing its open segment. Those that have waited longest go first.
@@ -25,6 +24,8 @@ _RATE_SECONDS = 5.0
 
 @dataclass
 class _Count:
+    """What was last counted of one recording."""
+
     version: object = None
     figures: dict[str, Any] = field(default_factory=dict)
     at: float = 0.0
@@ -33,18 +34,18 @@ class _Count:
 
 
 class Listing:
-    def __init__(self, source: Store | Snapshot) -> None:
-        self._source = source
+    def __init__(self, recordings: OpenRecordings) -> None:
+        self._store, self._selections = recordings.store, recordings.selections
         self._counts: dict[str, _Count] = {}
         self._counting = threading.Lock()
 
     def recordings(self, q: str = "", offset: int = 0) -> dict[str, Any]:
         """Live ones first, then the newest. Each word of `q` must be somewhere in a recording's text."""
-        if isinstance(source := self._source, Snapshot):
-            return {"rows": [listed(FILE, source)], "total": 1, "next": None, "damaged": 0}
-        found, damaged = source.listing()
-        words = q.lower().split()
-        matches = [pair for pair in found if all(word in _text(*pair) for word in words)]
+        if not self._store:
+            rows = [frozen(name, selection) for name, selection in self._selections.items()]
+            return page([row for row in rows if _matches(q, row)], offset) | {"damaged": 0}
+        found, damaged = self._store.listing()
+        matches = [(each, manifest) for each, manifest in found if _matches(q, described(each.id, manifest))]
         matches.sort(key=lambda pair: pair[1].ending is not None)
         shown = matches[offset : offset + _PAGE]
         with self._counting:
@@ -60,10 +61,16 @@ class Listing:
         return {"rows": rows, "total": len(matches), "next": following, "damaged": len(damaged)}
 
 
-def _text(recording: Recording, manifest: Manifest) -> str:
-    tags = (f"{key}={value}" for key, value in manifest.tags.items())
-    parts = (recording.id, manifest.state, manifest.host or "", manifest.process, manifest.software, *tags)
-    return " ".join(parts).lower()
+def frozen(name: str, selection: Selection) -> dict[str, Any]:
+    """The row of a snapshot that is not followed, even if its recording goes on."""
+    row = listed(name, selection.sources)
+    return row | {"state": "unfinished"} if row["state"] == "live" else row
+
+
+def _matches(q: str, row: dict[str, Any]) -> bool:
+    tags = (f"{key}={value}" for key, value in row["tags"].items())
+    text = " ".join([row["id"], row["state"], row["host"] or "", row["process"], row["software"], *tags]).lower()
+    return all(word in text for word in q.lower().split())
 
 
 def _count(recording: Recording, count: _Count) -> None:
@@ -72,7 +79,7 @@ def _count(recording: Recording, count: _Count) -> None:
     count.at = now
     if (version := version_of(recording)) != count.version:
         with open_snapshot(recording) as snapshot:
-            count.version, count.figures = version, counted(snapshot)
+            count.version, count.figures = version, counted([snapshot])
     if recording.manifest().ending is None:
         history = count.history
         history.append((now, count.figures["inferences"]))

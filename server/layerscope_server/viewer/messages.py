@@ -3,8 +3,13 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
+FILE, MERGED = "file", "all"
+"""In URLs, the names of one source that is not in the store, and of several together."""
+
 
 class Question(NamedTuple):
+    """A request to the API."""
+
     name: str
     recording: str | None
     given: dict[str, Any]

@@ -7,15 +7,15 @@ import importlib.resources
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TextIO
 from urllib.parse import urlencode
 
-from layerscope_server.report.model import Report
-from layerscope_server.store.snapshot import Snapshot
+from layerscope_server.query.grouping import Grouping
+from layerscope_server.query.selection import Selection
+from layerscope_server.viewer.descriptions import listed
+from layerscope_server.viewer.open_recordings import without_folders
 from layerscope_server.viewer.page_json import encode
-from layerscope_server.viewer.pages import MOST_SERIES, Pages, listed, open_pages
+from layerscope_server.viewer.pages import MOST_SERIES, Pages, open_pages
 
 # What tells one answer from another. viewer/static/api.js has the same list.
 _DISTINGUISHING = ("network", "by", "number", "layered", "offset")
@@ -25,27 +25,26 @@ _SLOWEST = 8
 _MOST_SAMPLES, _MOST_SAMPLE_BYTES = 40, 4_000_000
 
 
-@dataclass(slots=True, kw_only=True)
-class Illustrated(Report):
-    """A report with its charts and a sample of its inferences."""
+class OfflineReport:
+    """The answers that one selection's pages need, with a sample of its inferences."""
 
-    contents: "_Contents"
-
-
-class _Contents:
-    def __init__(self, pages: Pages, name: str, by: str, warmup: int) -> None:
+    def __init__(self, pages: Pages, by: str = "layer", warmup: int = 0, percentiles: str | None = None) -> None:
+        about = pages.about()
+        name = f"file-{hashlib.sha256(encode(about)).hexdigest()[:8]}" if about["state"] == "file" else pages.name
         self.answers: dict[str, Any] = {}
         self.samples: dict[str, list[int]] = {}
-        self.listed = listed(name, pages.snapshot)
-        self._pages, self._name, self._warmup = pages, name, warmup
+        self.listed = listed(name, pages.selection.sources)
+        self.by, self.warmup = by, warmup
+        self._pages, self._name = pages, name
         self._sample_bytes = 0
-        about = pages.about()
         everything = about["networks"]
         networks = about["networks"] = everything[:_MOST_NETWORKS]
         self.answers[f"recordings/{name}"] = about | {"exports": []}
         for network in [network["id"] for network in networks] or [None]:
             for grouping in dict.fromkeys(("layer", by)):
-                report = self._add_paged("report", network=network, by=grouping)
+                report = self._add_paged(
+                    "report", network=network, by=grouping, percentiles=percentiles or pages.percentiles
+                )
                 if len(everything) > len(networks):
                     report["notes"].append(f"This file has {len(networks)} of the {len(everything):,} networks.")
             self._add_paged("distributions", network=network)
@@ -62,53 +61,51 @@ class _Contents:
         return answer
 
     def _add_paged(self, question: str, **given: Any) -> dict[str, Any]:
-        first = last = self._add(question, warmup=self._warmup, **given)
+        first = last = self._add(question, warmup=self.warmup, **given)
         for _ in range(1, _MOST_PAGES):
             if last["next"] is not None:
-                last = self._add(question, warmup=self._warmup, offset=last["next"], **given)
+                last = self._add(question, warmup=self.warmup, offset=last["next"], **given)
         last["next"] = None
         return first
 
     def _add_sample(self, network: int, slowest: int) -> None:
         """The median, the slowest and the first."""
-        points = self._add("latency", network=network, warmup=self._warmup)["points"]
+        points = self._add("latency", network=network, warmup=self.warmup)["points"]
         numbers = self.samples[f"{self._name}/{network}"] = []
         if not points or self._is_full():
             return
-        median = self._add("inference", network=network, warmup=self._warmup)
+        median = self._add("inference", network=network, warmup=self.warmup)
         self._sample_bytes += len(encode(median))
         ranked = [point["number"] for point in sorted(points, key=lambda point: -point["max_ns"])[:slowest]]
-        for number in dict.fromkeys([*ranked, self._warmup + 1, median["number"]]):
+        first = self._pages.first_number(network, self.warmup)
+        for number in dict.fromkeys([*ranked, first, median["number"]]):
             if not self._is_full():
                 inference = self._add("inference", network=network, number=number)
                 self._sample_bytes += len(encode(inference))
                 if inference["layered"] and not median["layered"]:
-                    median = self._add("inference", network=network, warmup=self._warmup, layered=1)
-                self._add("explain", network=network, number=number, warmup=self._warmup)
+                    median = self._add("inference", network=network, warmup=self.warmup, layered=1)
+                self._add("explain", network=network, number=number, warmup=self.warmup)
                 numbers.append(number)
 
     def _is_full(self) -> bool:
         return self._sample_bytes > _MOST_SAMPLE_BYTES or sum(map(len, self.samples.values())) >= _MOST_SAMPLES
 
 
-def illustrate(snapshot: Snapshot, *, warmup: int = 0, by: str = "layer") -> Illustrated:
+def offline_report(selection: Selection, grouping: Grouping, *, exact: bool) -> OfflineReport:
     # The file is for passing on, so it does not say where its source was kept.
-    with open_pages(dataclasses.replace(snapshot, id=Path(snapshot.id).name)) as pages:
-        name = pages.snapshot.id if snapshot.stored else f"file-{hashlib.sha256(encode(pages.about())).hexdigest()[:8]}"
-        report = pages.whole_report(by, warmup)
-        fields = {field.name: getattr(report, field.name) for field in dataclasses.fields(report)}
-        return Illustrated(**fields, contents=_Contents(pages, name, by, warmup))
+    with open_pages(dataclasses.replace(without_folders(selection), warmup=None)) as pages:
+        return OfflineReport(pages, grouping.by, selection.warmup or 0, "exact" if exact else "approximate")
 
 
-def write(reports: Sequence[Illustrated], file: TextIO) -> None:
+def write(reports: Sequence[OfflineReport], file: TextIO) -> None:
     static = importlib.resources.files("layerscope_server") / "viewer" / "static"
     texts = {path.name: path.read_text("utf-8") for path in sorted(static.iterdir(), key=str) if path.is_file()}
     embedded = {
-        "recordings": [report.contents.listed for report in reports],
-        "answers": {key: answer for report in reports for key, answer in report.contents.answers.items()},
-        "samples": {key: numbers for report in reports for key, numbers in report.contents.samples.items()},
+        "recordings": [report.listed for report in reports],
+        "answers": {key: answer for report in reports for key, answer in report.answers.items()},
+        "samples": {key: numbers for report in reports for key, numbers in report.samples.items()},
         "by": reports[0].by,
-        "warmup": reports[0].recording.warmup,
+        "warmup": reports[0].warmup,
     }
     # With no `<` in it, no name can end the element that holds it. ASCII is right in any terminal's encoding.
     data = json.dumps(json.loads(encode(embedded)), separators=(",", ":")).replace("<", "\\u003c")

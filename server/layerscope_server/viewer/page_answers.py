@@ -6,20 +6,18 @@ from typing import Any
 
 from layerscope_server.diff.model import Diff, NetworkDiff
 from layerscope_server.explain.model import Explanation
-from layerscope_server.explain.outline import outline
-from layerscope_server.render.answer import lost
+from layerscope_server.explain.outline import inference_section
 from layerscope_server.viewer.page_json import LIST_BYTES, fitting, page
 
 
 def explanation_json(explanation: Explanation) -> dict[str, Any]:
     """Of one inference. The lines are those that the command line prints."""
     found = [(network, inference) for network in explanation.networks for inference in network.inferences]
-    sections = (section for section in outline(explanation) if section.title.startswith("Inference "))
     return {
-        "lines": next((section.lines for section in sections if not section.opening), []),
+        "lines": [line for _, inference in found for line in inference_section(inference).lines],
         "causes": [dataclasses.asdict(cause) for _, inference in found for cause in inference.causes],
         "shifts": [{"number": shift.number, "text": shift.text} for network, _ in found for shift in network.shifts],
-        "loss": "".join(lost(explanation.loss)),
+        "loss": str(explanation.loss),
         "notes": fitting(explanation.notes, LIST_BYTES),
     }
 
@@ -37,7 +35,7 @@ def diff_json(diff: Diff, offset: int) -> dict[str, Any]:
         "summary": diff.summary,
         "confidence": diff.confidence,
         "inferences": fitting((dataclasses.asdict(network.inference) for network in diff.networks), LIST_BYTES),
-        "loss": "; ".join(f"{side}: {line}" for side, source in sources for line in lost(source.loss)),
+        "loss": "; ".join(f"{side}: {source.loss}" for side, source in sources if source.loss.count),
         "notes": fitting(notes, LIST_BYTES),
     }
 

@@ -1,182 +1,238 @@
-"""What the viewer's pages show of one snapshot. The HTTP API and the offline file both ask here."""
+"""What the viewer's pages show of a selection. The HTTP API and the offline file both ask here."""
 
 import contextlib
 import dataclasses
 import functools
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from layerscope_server.errors import InputError
-from layerscope_server.query.database import Database, open_database
-from layerscope_server.report.compute import build_report
+from layerscope_server.query.grouping import BY_LAYER, Grouping
+from layerscope_server.query.measurements import MeasuredNetwork, Measurements
+from layerscope_server.query.measuring import measure
+from layerscope_server.query.percentiles import EXACT_BELOW
+from layerscope_server.query.recording import open_recording
+from layerscope_server.query.selection import Selection
+from layerscope_server.report.compute import report_of
 from layerscope_server.report.model import Network, Report, Share, ranking
-from layerscope_server.report.outline import describe_coverage, describe_loss
-from layerscope_server.report.overview import overview
-from layerscope_server.store.manifest import Manifest
-from layerscope_server.store.snapshot import Snapshot
-from layerscope_server.timeline.codes import SpanKind
-from layerscope_server.viewer import charts as series
-from layerscope_server.viewer import tracks
+from layerscope_server.report.outline import describe_coverage
+from layerscope_server.viewer import charts, tracks
+from layerscope_server.viewer.descriptions import Json, listed
+from layerscope_server.viewer.messages import MERGED
+from layerscope_server.viewer.numbering import Numbering, Period, Run
 from layerscope_server.viewer.page_json import LIST_BYTES, MOST_BYTES, PAGE_BYTES, encode, fitting, page
 
 _T = TypeVar("_T")
-Json = dict[str, Any]
 
 MOST_SERIES = 12
 _MOST_COUNTER_COLUMNS = 700
 _MOST_LINKS = 200  # a layer's inputs, or a finding's layers
 _KEPT_RESULTS = 8
 _MOST_NS = 2**63 - 1
-
-_NETWORKS = """
-    WITH described AS (SELECT id, name, row_number() OVER () AS place FROM networks),
-    ran AS (SELECT network AS id, count(*) AS inferences FROM numbered GROUP BY network)
-    SELECT id, coalesce(
-               nullif(name, ''), 'network ' || place,
-               'undescribed network ' || row_number() OVER (PARTITION BY place ORDER BY id)
-           ) AS name,
-           coalesce(inferences, 0) AS inferences
-    FROM described FULL JOIN ran USING (id) ORDER BY inferences = 0, place, id
-"""
-# A model's layers are not always declared in the order that they run.
-_RUN_ORDER = f"""
-    SELECT layer FROM (SELECT layer, start_ns, duration_ns FROM spans WHERE kind = {SpanKind.EXECUTION} LIMIT 100000)
-    GROUP BY layer ORDER BY min(start_ns), max(duration_ns) DESC
-"""
-_BY_NUMBER = "FROM numbered WHERE network = $network AND number = $number"
-_MEDIAN = """
-    WITH among AS (FROM numbered WHERE network = $network AND number > $warmup {layered})
-    FROM among WHERE duration_ns = (SELECT quantile_disc(duration_ns, 0.5) FROM among) ORDER BY number LIMIT 1
-"""
-_LAYERED = f"AND id IN (SELECT inference FROM spans WHERE kind = {SpanKind.EXECUTION})"
+_EXACT_BELOW_WHILE_LIVE = 250_000  # spans. Exact percentiles read them all again at each refresh.
 
 
 class Pages:
-    """Any thread may ask. A network is given by its id, and None is the first that ran."""
+    """Any thread may ask. A network is given by its id or name, and None is the first that ran.
 
-    def __init__(self, snapshot: Snapshot, database: Database) -> None:
-        self.snapshot, self._database = snapshot, database
+    The warm-up is each question's own. Every other condition is the selection's.
+    """
+
+    def __init__(self, selection: Selection, stack: contextlib.ExitStack) -> None:
+        self.selection, self._stack = selection, stack
+        sources = selection.sources
+        self.name = MERGED if sources[1:] else sources[0].id
+        limit = _EXACT_BELOW_WHILE_LIVE if any(each.live for each in sources) else EXACT_BELOW
+        self.percentiles = "exact" if sum(each.spans for each in sources) < limit else "approximate"
+        """What suits a person who has not chosen."""
         self._querying = threading.RLock()
         self._results: dict[object, Any] = {}
         self._working: dict[str, threading.Lock] = {}
-        self._extent = series.number_inferences(database)
-        self._networks = {row["id"]: row for row in database.rows(_NETWORKS)}
-        names = {network: row["name"] for network, row in self._networks.items()}
-        self._tracks = tracks.Tracks(database, self._extent, snapshot, names)
+        self._tracks: dict[int, tracks.Tracks] = {}
+        self._whole = self._measured(0, self.percentiles)
+        periods = list(map(Period.of, self._whole.members))
+        self._period = Period(0, sum(each.length for each in periods)) if periods[1:] else periods[0]
+        self._networks = self._list_networks()
 
     def about(self) -> Json:
-        return listed(self.snapshot.id, self.snapshot) | {
-            "origin": str(self._extent.origin),
-            "length_ns": self._extent.length,
+        return listed(self.name, self.selection.sources) | {
+            "origin": str(self._period.origin),
+            "length_ns": self._period.length,
             "networks": fitting(self._networks.values(), PAGE_BYTES),
+            "recordings": len(self.selection.sources),
+            "conditions": self.selection.describe(),
+            "percentiles": self.percentiles,
         }
 
-    def report(self, network: int | None = None, by: str = "layer", warmup: int = 0, offset: int = 0) -> Json:
-        report, found = self._network_report(network, by, warmup)
-        row = functools.partial(_row, titles=found.titles(), order=self._run_order)
+    def report(
+        self,
+        network: int | str | None = None,
+        by: str = "layer",
+        warmup: int = 0,
+        offset: int = 0,
+        percentiles: str = "exact",
+    ) -> Json:
+        report, found, measured = self._of_network(network, by, warmup, percentiles)
+        row = functools.partial(_row, titles=found.titles(), order=_run_order(measured))
         findings = (dataclasses.asdict(f) | {"layers": f.layers[:_MOST_LINKS]} for f in found.findings)
         return page(ranking(found), offset, shape=row) | {
             "load_ns": found.load_ns,
             "findings": list(findings),
-            "loss": describe_loss(report.loss),
+            "loss": str(report.loss),
             "notes": fitting([*describe_coverage(found), *report.notes], LIST_BYTES),
             "spans": page(report.spans, 0, LIST_BYTES, dataclasses.asdict),
             "counters": page(report.counters, 0, LIST_BYTES, dataclasses.asdict),
+            "percentiles": report.percentiles,
         }
 
-    def distributions(self, network: int | None = None, warmup: int = 0, offset: int = 0) -> Json:
-        def work() -> dict[int, Json]:
-            with open_database(self.snapshot) as database:  # its own, so that zooming need not wait
-                return series.distributions(database, warmup)
-
-        _, found = self._network_report(network, "layer", warmup)
-        each = self._once("distributions", warmup, work)
-        layers = (share.layer.id for share in ranking(found) if share.layer)
-        return page([{"id": layer, **each[layer]} for layer in layers if layer in each], offset)
+    def distributions(self, network: int | str | None = None, warmup: int = 0, offset: int = 0) -> Json:
+        _, found, measured = self._of_network(network, "layer", warmup, self.percentiles)
+        ran = [share.layer for share in ranking(found) if share.layer and share.layer.count]
+        pools = measured.layers if measured else {}
+        return page(ran, offset, shape=lambda x: {"id": x.id, **charts.distribution(pools[x.id, x.device_time])})
 
     def latency(
         self,
-        network: int | None = None,
+        network: int | str | None = None,
         warmup: int = 0,
         start_ns: int = 0,
         end_ns: int | None = None,
         columns: int = 1000,
     ) -> Json:
-        with self._querying:
-            return series.latency(self._database, self._window(start_ns, end_ns, columns), self._id(network), warmup)
+        window = self._window(start_ns, end_ns, columns)
+        return charts.latency(self._numbering().charted(self._id(network), warmup), window)
 
     def counters(self, ids: list[int], start_ns: int = 0, end_ns: int | None = None, columns: int = 1000) -> Json:
         if len(ids) > MOST_SERIES:
             raise InputError(f"at most {MOST_SERIES} counters can be drawn at once")
         window = self._window(start_ns, end_ns, min(columns, _MOST_COUNTER_COLUMNS))
+        if not ids or not self._whole.counters:
+            return {"series": []}
         with self._querying:
-            return {"series": series.counter_series(self._database, window, ids)}
+            return {"series": charts.counter_series(self._tracks_of(0).database, window, ids)}
 
     def timeline(self, start_ns: int = 0, end_ns: int | None = None, columns: int = 1000) -> Json:
-        return self._within_bounds(functools.partial(self._tracks.in_window, self._window(start_ns, end_ns, columns)))
+        window = self._window(start_ns, end_ns, columns)
+        return self._within_bounds(functools.partial(self._only_tracks().in_window, window))
 
     def find(self, q: str, time_ns: int = -1, backwards: bool = False) -> Json:
         with self._querying:
-            return {"span": self._tracks.nearest(q, time_ns, backwards)}
+            return {"span": self._only_tracks().nearest(q, time_ns, backwards)}
 
     def inference(
-        self, number: int | None = None, network: int | None = None, warmup: int = 0, layered: bool = False
+        self, number: int | None = None, network: int | str | None = None, warmup: int = 0, layered: bool = False
     ) -> Json:
         """With no number, the one of median duration: among those with layer times, if `layered`."""
-        row = self._find_inference(number, network, warmup, layered)
-        about = {name: row[name] for name in ("number", "duration_ns", "failed")}
-        timeline = self._within_bounds(functools.partial(self._tracks.of_inference, row))
-        spans = (span for track in timeline["tracks"] for span in track["spans"])
-        about["layered"] = any(span["kind"] == "execution" for span in spans)
-        return about | {"start_ns": row["start_ns"] - self._extent.origin, "timeline": timeline}
+        if number is None:
+            number = self._numbering(layered=layered).median(self._id(network), warmup, layered=layered) or 0
+        run, index = self._find(network, number)
+        series = run.series
+        id_, start_ns, duration_ns = (int(column[index]) for column in (series.ids, series.starts, series.durations))
+        timeline = self._within_bounds(
+            functools.partial(self._tracks_of(run.member).of_inference, id_, start_ns, duration_ns)
+        )
+        return {
+            "number": number,
+            "start_ns": start_ns + run.shift_ns,
+            "duration_ns": duration_ns,
+            "failed": int(series.failed[index]),
+            "layered": any(span["kind"] == "execution" for track in timeline["tracks"] for span in track["spans"]),
+            "timeline": timeline,
+        }
 
     # These two import late, as SciPy takes longer to load than a first view may.
 
-    def explain(self, number: int, network: int | None = None, warmup: int = 0) -> Json:
+    def explain(self, number: int, network: int | str | None = None, warmup: int = 0) -> Json:
         from layerscope_server.explain.compute import explain
         from layerscope_server.viewer.page_answers import explanation_json
 
-        return explanation_json(explain(self.snapshot, network=self._id(network), inference=number, warmup=warmup))
+        run, index = self._find(network, number)
+        snapshot = self.selection.sources[run.member]
+        alone = dataclasses.replace(self.selection.of(snapshot), network=run.series.network, warmup=warmup)
+        answer = explanation_json(explain(alone, inference=index + 1))
+        if self.selection.sources[1:]:
+            answer["lines"].append(f"It is inference {index + 1:,} of {snapshot.id}, whose own numbers are used here.")
+        return answer
 
     def diff(self, base: "Pages", warmup: int | None = None, offset: int = 0) -> Json:
-        from layerscope_server.diff.compute import compare, summarise
+        from layerscope_server.diff.compute import compare, read_runs
         from layerscope_server.viewer.page_answers import diff_json
 
-        before, after = (
-            side._once("run", warmup, functools.partial(summarise, side.snapshot, warmup=warmup))
-            for side in (base, self)
-        )
-        return diff_json(compare([before], [after]), offset)
+        def runs_of(pages: "Pages") -> Any:
+            side = dataclasses.replace(pages.selection, warmup=warmup)
+            return pages._once("runs", warmup, lambda: read_runs(side, BY_LAYER))
 
-    def whole_report(self, by: str, warmup: int) -> Report:
-        return self._once("report", (by, warmup), lambda: build_report(self.snapshot, warmup=warmup, by=by))
+        return diff_json(compare(runs_of(base), runs_of(self)), offset)
 
-    def _find_inference(self, number: int | None, network: int | None, warmup: int, layered: bool) -> Json:
-        network = self._id(network)
-        median = _MEDIAN.format(layered=_LAYERED if layered else "")
-        query, values = (median, {"warmup": warmup}) if number is None else (_BY_NUMBER, {"number": number})
-        with self._querying:
-            for row in self._database.rows(query, network=network, **values):
-                return row
-        count = self._networks[network]["inferences"] if self._networks else 0
-        raise InputError(f"there is no such inference: this network has {count:,}")
+    def first_number(self, network: int, warmup: int) -> int:
+        return int(self._numbering().charted(network, warmup).numbers[0])
 
-    def _id(self, network: int | None) -> int:
+    def _whole_report(self, by: str, warmup: int, percentiles: str) -> Report:
+        selection, measured = dataclasses.replace(self.selection, warmup=warmup), self._measured(warmup, percentiles)
+        return self._once("report", (by, warmup, percentiles), lambda: report_of(selection, Grouping(by), measured))
+
+    def _measured(self, warmup: int, percentiles: str) -> Measurements:
+        selection, exact = dataclasses.replace(self.selection, warmup=warmup), percentiles == "exact"
+        return self._once(percentiles, warmup, lambda: measure(selection, BY_LAYER, exact=exact))
+
+    def _of_network(
+        self, network: int | str | None, by: str, warmup: int, percentiles: str
+    ) -> tuple[Report, Network, MeasuredNetwork | None]:
+        """One that was never described has no layers, and no measurements of its own."""
+        wanted, report = self._id(network), self._whole_report(by, warmup, percentiles)
+        found = next((each for each in report.networks if each.id == wanted), Network(id=wanted, name=""))
+        return report, found, self._measured(warmup, percentiles).cohorts[0].networks.get(wanted)
+
+    def _list_networks(self) -> dict[int, Json]:
+        """Those that ran come first."""
+        counts, names = Counter[int](), self._whole.network_names
+        for member in self._whole.members:
+            for own, count in member.inferences.items():
+                counts[member.ids.networks[own].id] += count
+        [wanted] = self.selection.networks([names])
+        ids = sorted((id_ for id_ in names if id_ in wanted), key=lambda id_: not counts[id_])
+        return {id_: {"id": id_, "name": names[id_], "inferences": counts[id_]} for id_ in ids}
+
+    def _id(self, network: int | str | None) -> int:
         if network is None:
             return next(iter(self._networks), -1)
-        if network not in self._networks:
-            raise InputError(f"this recording has no network with the id {network}")
-        return network
+        [wanted] = Selection((), network=network).networks([{id_: row["name"] for id_, row in self._networks.items()}])
+        return next(id_ for id_ in self._networks if id_ in wanted)
 
-    def _window(self, start_ns: int, end_ns: int | None, columns: int) -> series.Window:
-        origin, length = self._extent
+    def _numbering(self, *, layered: bool = False) -> Numbering:
+        return self._once("numbering", layered, lambda: Numbering(self.selection, self._whole.members, layered=layered))
+
+    def _find(self, network: int | str | None, number: int) -> tuple[Run, int]:
+        numbering, id_ = self._numbering(), self._id(network)
+        if not (found := numbering.find(id_, number)):
+            raise InputError(f"there is no such inference: this network has {numbering.count(id_):,}")
+        return found
+
+    def _only_tracks(self) -> tracks.Tracks:
+        if self.selection.sources[1:]:
+            raise InputError("a timeline is of one recording, as each has its own clock: open one from the list")
+        return self._tracks_of(0)
+
+    def _tracks_of(self, place: int) -> tracks.Tracks:
+        with self._querying:
+            if place not in self._tracks:
+                member = self._whole.members[place]
+                recording = self._stack.enter_context(open_recording(member.extent.snapshot, member.looseness))
+                self._tracks[place] = tracks.Tracks(
+                    recording, member, lambda ids: self._numbering().numbers_of(place, ids)
+                )
+            return self._tracks[place]
+
+    def _window(self, start_ns: int, end_ns: int | None, columns: int) -> charts.Window:
+        origin, length = self._period
         end_ns = length if end_ns is None else end_ns
         if end_ns <= start_ns:
             raise InputError("end_ns must be after start_ns")
         if origin + start_ns < -_MOST_NS or origin + end_ns > _MOST_NS:
             raise InputError("start_ns or end_ns is beyond the runtime's clock")
-        return series.Window(origin, origin + start_ns, origin + end_ns, columns)
+        return charts.Window(origin, origin + start_ns, origin + end_ns, columns)
 
     def _within_bounds(self, draw: Callable[[int], Json]) -> Json:
         most = tracks.MOST_SPANS
@@ -184,15 +240,6 @@ class Pages:
             while len(encode(timeline := draw(most))) > MOST_BYTES - 1000:  # only with very long names
                 most //= 2
         return timeline
-
-    def _network_report(self, network: int | None, by: str, warmup: int) -> tuple[Report, Network]:
-        wanted, report = self._id(network), self.whole_report(by, warmup)
-        return report, next((found for found in report.networks if found.id == wanted), Network(id=wanted, name=""))
-
-    @functools.cached_property
-    def _run_order(self) -> dict[int, int]:
-        with self._querying:
-            return {row["layer"]: place for place, row in enumerate(self._database.rows(_RUN_ORDER))}
 
     def _once(self, kind: str, key: object, work: Callable[[], _T]) -> _T:
         """Viewers that ask the same thing share the work."""
@@ -206,31 +253,16 @@ class Pages:
 
 
 @contextlib.contextmanager
-def open_pages(snapshot: Snapshot) -> Iterator[Pages]:
-    with open_database(snapshot) as database:
-        yield Pages(snapshot, database)
+def open_pages(selection: Selection) -> Iterator[Pages]:
+    with contextlib.ExitStack() as stack:
+        yield Pages(selection, stack)
 
 
-def described(name: str, manifest: Manifest) -> Json:
-    """A row of the list of recordings, before anything is counted."""
-    return {
-        "id": name,
-        "state": manifest.state,
-        "started": manifest.started.isoformat(timespec="seconds"),
-        **{field: getattr(manifest, field) for field in ("process", "pid", "software", "host", "tags")},
-        **dict.fromkeys(("inferences", "spans", "rate", "loss")),
-    }
-
-
-def counted(snapshot: Snapshot) -> Json:
-    report = overview(snapshot)
-    inferences = snapshot.summary.inferences - snapshot.pruned.inferences
-    return {"inferences": inferences, "spans": report.recording.spans, "loss": describe_loss(report.loss)}
-
-
-def listed(name: str, snapshot: Snapshot) -> Json:
-    of_a_file = {} if snapshot.stored else {"state": "file", "started": None}
-    return described(name, snapshot.manifest) | counted(snapshot) | of_a_file
+def _run_order(measured: MeasuredNetwork | None) -> dict[int, int]:
+    """A model's layers are not always declared in the order that they run. A parent comes before its first child."""
+    pools = measured.layers.items() if measured else ()
+    starts = sorted((pool.since_ns, -pool.total_ns, layer) for (layer, _), pool in pools if pool.count)
+    return {layer: place for place, layer in enumerate(dict.fromkeys(layer for *_, layer in starts))}
 
 
 def _row(share: Share, titles: dict[int, str], order: dict[int, int]) -> Json:

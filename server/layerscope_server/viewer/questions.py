@@ -18,6 +18,8 @@ _STOPPED = Reply(503, b'{"error":"the query process stopped, perhaps for lack of
 
 
 class Asker:
+    """The web server's end of the line to the worker."""
+
     def __init__(self, source: object, nursery: trio.Nursery, idle_seconds: float = _IDLE_SECONDS) -> None:
         self._source, self._nursery, self._idle_seconds = source, nursery, idle_seconds
         self._numbers = itertools.count()
@@ -39,6 +41,8 @@ class Asker:
 
 
 class _Worker:
+    """One life of the worker process."""
+
     def __init__(self, idle_seconds: float) -> None:
         self.ended = False
         self.outbox, self._unsent = trio.open_memory_channel[object](float("inf"))

@@ -30,7 +30,7 @@ async def serve_viewer(
     *,
     eager: bool = False,
 ) -> None:
-    """`source` is a `Store` or a `Snapshot`. The sockets are closed at the end.
+    """`source` is a `Store` or a `Selection`. The sockets are closed at the end.
 
     `eager` starts the query process without waiting for a viewer.
     """

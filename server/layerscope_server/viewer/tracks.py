@@ -4,12 +4,17 @@ Spans that are wide enough are drawn one by one. The rest become a strip that sa
 """
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from typing import Any
 
-from layerscope_server.query.database import Database
-from layerscope_server.store.snapshot import Snapshot
+import numpy as np
+
+from layerscope_server.query.durations import Array
+from layerscope_server.query.measurements import Member
+from layerscope_server.query.recording import OpenRecording
 from layerscope_server.timeline.codes import SpanKind
-from layerscope_server.viewer.charts import Extent, Window
+from layerscope_server.viewer.charts import Window
+from layerscope_server.viewer.numbering import Period
 
 MOST_SPANS = 3000
 _MOST_TRACKS = 48
@@ -26,7 +31,8 @@ _OVERVIEW = """
     CREATE TABLE overview AS
     SELECT thread, device_time, min(start_ns) AS start_ns, max(start_ns + duration_ns) - min(start_ns) AS duration_ns,
            sum(self_ns)::BIGINT AS self_ns, count(*) AS count
-    FROM spans WHERE duration_ns < $grain GROUP BY thread, device_time, (start_ns - $origin) // $grain
+    FROM spans WHERE duration_ns < $grain AND start_ns - $origin BETWEEN 0 AND $length
+    GROUP BY thread, device_time, (start_ns - $origin) // $grain
 """
 _OVERLAPS = "start_ns <= $end AND start_ns + duration_ns >= $start"
 _IN_WINDOW = f"""
@@ -46,8 +52,7 @@ _DRAWN = f"""
     ORDER BY duration_ns DESC, start_ns LIMIT $most
 """
 _DESCRIBED = """
-    SELECT d.* REPLACE (labels.text AS task), n.number FROM drawn d
-    LEFT JOIN numbered n ON n.id = d.inference LEFT JOIN labels ON labels.id = d.task
+    SELECT d.* REPLACE (labels.text AS task) FROM drawn d LEFT JOIN labels ON labels.id = d.task
     ORDER BY d.start_ns, d.duration_ns DESC, d.kind != 0, d.id
 """
 # A span's self time is spread evenly over it. `whole` is for the columns after its first, and is taken back at its end.
@@ -72,14 +77,17 @@ _KINDS = {kind.value: kind.name.lower() for kind in SpanKind}
 
 
 class Tracks:
-    """Needs the table `numbered`."""
+    """Of one recording. `numbers_of` gives the network and the number of the inferences with some ids."""
 
-    def __init__(self, database: Database, extent: Extent, snapshot: Snapshot, network_names: dict[int, str]) -> None:
-        self._database, self._extent, self._network_names = database, extent, network_names
-        self._large, self._live = snapshot.summary.spans > _SMALL, snapshot.live
-        self._grain = extent.length // (_GRAINS if self._large else 1) + 1
+    def __init__(
+        self, recording: OpenRecording, member: Member, numbers_of: Callable[[Array], dict[int, tuple[int, int]]]
+    ) -> None:
+        self.database, self._period, self._numbers_of = recording.database, Period.of(member), numbers_of
+        self._large, self._live = recording.snapshot.spans > _SMALL, recording.snapshot.live
+        self._grain = self._period.length // (_GRAINS if self._large else 1) + 1
         self._made: set[str] = set()
-        self._names = {row["id"]: row["name"] or "" for row in database.rows("SELECT id, name FROM layers")}
+        self._names = {id_: layer.name or "" for id_, layer in recording.definitions.layers.items()}
+        self._network_names = {own: common.name for own, common in member.ids.networks.items()}
 
     def in_window(self, window: Window, most: int) -> dict[str, Any]:
         window = window._replace(columns=min(window.columns, _MOST_COLUMNS))
@@ -87,39 +95,40 @@ class Tracks:
         self._make(_LONG)
         # Made early, so that no zoom waits for it. A live snapshot is gone too soon for that to pay.
         if coarse or (self._large and not self._live):
-            self._make(_OVERVIEW, origin=self._extent.origin)
+            self._make(_OVERVIEW, **self._period._asdict())
         query = _IN_WINDOW.format(short=_COARSE if coarse else _SHORT)
-        self._database.rows(query, start=window.start, end=window.end, grain=self._grain)
+        self.database.rows(query, start=window.start, end=window.end, grain=self._grain)
         return self._draw(window, most)
 
-    def of_inference(self, inference: dict[str, Any], most: int) -> dict[str, Any]:
-        """Times count from its start. `inference` is a row of `numbered`."""
-        self._database.rows(_OF_AN_INFERENCE, id=inference["id"])
-        start = inference["start_ns"]
-        return self._draw(Window(start, start, start + max(1, inference["duration_ns"]), _MOST_COLUMNS), most)
+    def of_inference(self, id_: int, start_ns: int, duration_ns: int, most: int) -> dict[str, Any]:
+        """Times count from its start."""
+        self.database.rows(_OF_AN_INFERENCE, id=id_)
+        return self._draw(Window(start_ns, start_ns, start_ns + max(1, duration_ns), _MOST_COLUMNS), most)
 
     def nearest(self, text: str, time: int, backwards: bool) -> dict[str, Any] | None:
         """The next span after `time`, or before it, whose name contains `text`."""
         layers = [layer for layer, name in self._names.items() if text.lower() in name.lower()]
         query = _NEAREST.format(beyond="<" if backwards else ">", order="DESC" if backwards else "ASC")
-        origin = self._extent.origin
-        return next(iter(self._database.rows(query, layers=layers, time=origin + time, origin=origin)), None)
+        origin = self._period.origin
+        return next(iter(self.database.rows(query, layers=layers, time=origin + time, origin=origin)), None)
 
     def _make(self, table: str, **values: int) -> None:
         if table not in self._made:
-            self._database.rows(table, grain=self._grain, **values)
+            self.database.rows(table, grain=self._grain, **values)
             self._made.add(table)
 
     def _draw(self, window: Window, most: int) -> dict[str, Any]:
-        totals = self._database.rows(_TOTALS)
+        totals = self.database.rows(_TOTALS)
         step = (window.end - window.start) / window.columns
         count = sum(row["count"] for row in totals)
         few = count <= most and count == sum(row["apart"] for row in totals)
-        self._database.rows(_DRAWN, least=0 if few else 2 * step, most=most)
+        self.database.rows(_DRAWN, least=0 if few else 2 * step, most=most)
         spans, edges = defaultdict(list), defaultdict(list)
-        for row in self._database.rows(_DESCRIBED):
-            spans[row["thread"], row["device_time"]].append(row)
-        for row in () if few else self._database.rows(_BUSY, start=window.start, step=step, columns=window.columns):
+        described = self.database.rows(_DESCRIBED)
+        numbers = self._numbers_of(np.unique([row["inference"] for row in described]))
+        for row in described:
+            spans[row["thread"], row["device_time"]].append(row | {"numbered": numbers.get(row["inference"])})
+        for row in () if few else self.database.rows(_BUSY, start=window.start, step=step, columns=window.columns):
             edges[row["thread"], row["device_time"]].append(row)
         tracks = []
         for total in sorted(totals[:_MOST_TRACKS], key=lambda row: (row["thread"], row["device_time"])):
@@ -152,7 +161,7 @@ class Tracks:
             "self_ns": row["self_ns"],
             "lane": lane,
         }
-        where = {"network": str(row["network"]), "number": row["number"]} if row["number"] else {}
+        where = dict(zip(("network", "number"), row["numbered"], strict=True)) if row["numbered"] else {}
         return span | where | {name: row[name] for name in ("task", "failed") if row[name]}
 
 

@@ -14,12 +14,20 @@ export class Context {
     this.about = about;
     this.signal = signal;
     this.warmup = embedded ? embedded.warmup : Math.max(0, parseInt(setting("warmup")) || 0);
+    const wanted = setting("network");
+    const { networks } = about;
+    const found = networks.find(({ id }) => id === wanted) ?? networks.find(({ name }) => name === wanted);
     /** @type {string | undefined} */
-    this.network = setting("network") || about.networks[0]?.id;
+    this.network = found?.id ?? (wanted || networks[0]?.id);
   }
 
   get live() {
     return this.about.state === "live" && !embedded;
+  }
+
+  /** Several recordings together have no timeline. */
+  get merged() {
+    return this.about.recordings > 1;
   }
 
   get inferences() {
@@ -62,7 +70,8 @@ export class Context {
 
   /** @param {string} [by] @returns {Promise<Profile>} */
   profile(by = "layer") {
-    return getAll(`recordings/${this.id}/report`, { network: this.network, warmup: this.warmup, by });
+    const percentiles = setting("percentiles") || this.about.percentiles;
+    return getAll(`recordings/${this.id}/report`, { network: this.network, warmup: this.warmup, by, percentiles });
   }
 
   /** @returns {Promise<Paged<Histogram & {id: string}>>} */
@@ -72,7 +81,8 @@ export class Context {
 
   /** @param {string} page @param {Query} settings */
   link(page, settings = {}) {
-    return link(this.id, page, { network: setting("network"), warmup: setting("warmup"), ...settings });
+    const kept = Object.fromEntries(["network", "warmup", "percentiles"].map((name) => [name, setting(name)]));
+    return link(this.id, page, { ...kept, ...settings });
   }
 
   /** The inferences that an offline report holds. Null means all. */

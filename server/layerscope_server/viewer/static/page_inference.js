@@ -16,7 +16,7 @@ const SLOWEST = 10;
 
 /** It does not follow a live recording: what has finished stays as it is. @param {Context} context */
 export function inferencePage(context) {
-  if (context.inferences <= context.warmup)
+  if (context.inferences <= (context.about.conditions.length ? 0 : context.warmup))
     return [card("Inference", [], empty("No inferences", "There is none to look at."))];
   if (context.sample?.length === 0) return [card("Inference", [], empty("This file has no inference of this network"))];
   const [tools, figures, charts, why] = [
@@ -60,7 +60,8 @@ export function inferencePage(context) {
         figure("Ratio", `${ratio.toFixed(2)}×`),
         figure("Started at", duration(chosen.start_ns)),
       );
-      if (!embedded) tools.append(h("a", { href: context.link("timeline", { start, end }) }, "Show in the timeline"));
+      if (!embedded && !context.merged)
+        tools.append(h("a", { href: context.link("timeline", { start, end }) }, "Show in the timeline"));
       fill(charts, ...sideBySide(context, chosen, median));
       fill(why, explanation(context, chosen.number));
     },
@@ -91,7 +92,7 @@ function pickers(context, number, slowest) {
     button("›", () => open(number + 1), "Next"),
   ];
   previous.disabled = number <= 1;
-  next.disabled = number >= context.inferences && !context.live;
+  next.disabled = number >= context.inferences && !context.live && !context.about.conditions.length;
   return [choice("Slow ones", [["", "Slow ones…"], ...options], "", open), previous, input, next];
 }
 

@@ -32,6 +32,8 @@ export function overviewPage(context) {
         ...cut.map(([what, { rows, total }]) => `Only ${count(rows.length)} of ${count(total)} ${what} are shown.`),
       ];
       fill(warnings, profile.loss && notice("loss", profile.loss), ...notes.map((note) => notice("note", note)));
+      if (profile.percentiles === "approximate" && !embedded)
+        warnings.lastElementChild?.append(" ", h("a", { href: changed({ percentiles: "exact" }) }, "Make them exact"));
       fill(findings, ...profile.findings.map((finding) => notice("finding", finding.text)));
       layers.show(profile);
       counters.show(profile.counters.rows);

@@ -11,7 +11,7 @@ import { graphPage } from "./page_graph.js";
 import { inferencePage } from "./page_inference.js";
 import { overviewPage } from "./page_overview.js";
 import { timelinePage } from "./page_timeline.js";
-import { go, link, setting } from "./route.js";
+import { go, setting } from "./route.js";
 import { badge, button, chips, choice, dialog, empty } from "./widgets.js";
 
 const PAGES = [
@@ -88,7 +88,9 @@ function describe(about, path) {
     about.host,
     about.pid && `pid ${about.pid}`,
     date(about.started),
+    about.recordings > 1 && plural(about.recordings, "recording"),
     plural(about.spans, "span"),
+    ...about.conditions,
   ];
   return [
     h("h1", {}, processName(about)),
@@ -103,7 +105,7 @@ function describe(about, path) {
 /** @param {Context} context @param {string} path */
 function navigation(context, path) {
   const { networks, spans } = context.about;
-  const tabs = PAGES.map((page) => {
+  const tabs = PAGES.filter((page) => page.path !== "timeline" || !context.merged).map((page) => {
     const attributes = {
       href: context.link(page.path),
       "aria-current": page.path === path ? "page" : null,
@@ -115,8 +117,7 @@ function navigation(context, path) {
     id,
     context.live ? name : `${name} (${count(inferences)})`,
   ]);
-  const kept = { warmup: setting("warmup"), base: setting("base") };
-  const choose = (/** @type {string} */ network) => go(link(context.id, path, { network, ...kept }));
+  const choose = (/** @type {string} */ network) => go(context.link(path, { network, base: setting("base") }));
   return [
     h("nav", { "aria-label": "Pages" }, ...tabs),
     networks.length === 1 && h("span", { class: "chip", title: "The network" }, networks[0].name),

@@ -1,0 +1,115 @@
+"""The flags that select inferences and group layers. They are declared here alone, so they mean the same everywhere."""
+
+import functools
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from layerscope_server.cli.options import archive_option, combined
+from layerscope_server.cli.service_options import Quantity
+
+if TYPE_CHECKING:
+    from layerscope_server.query.grouping import Grouping
+    from layerscope_server.query.selection import Selection
+    from layerscope_server.store.snapshot import Snapshot
+
+_UNITS = {"ns": 1, "us": 10**3, "ms": 10**6, "s": 10**9, "m": 60 * 10**9, "h": 3600 * 10**9, "d": 86400 * 10**9}
+_TIME = Quantity("time", _UNITS | {"": 10**9}, "250ms or 1.5s")
+_FOR_PROGRAMS = ("json", "csv")
+
+SOURCE_HELP = (
+    "SOURCE is a recording's id or the start of it, `latest`, a capture or profile file, or an archive's URL with a "
+    "slash and an id. Several are written with commas between, as a folder of files, or as terms like "
+    "model=v3,host=cam-*."
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Flags:
+    """What was given, before any source is opened. It imports nothing heavy."""
+
+    network: str | None = None
+    warmup: int | None = None
+    since: int | None = None
+    until: int | None = None
+    inferences: tuple[int | None, int | None] = (None, None)
+    by: str = "layer"
+    percentiles: str | None = None
+
+    def selection(self, sources: "Sequence[Snapshot]") -> "Selection":
+        from layerscope_server.query.selection import Selection
+
+        first, last = self.inferences
+        return Selection(
+            sources,
+            network=self.network,
+            since_ns=self.since,
+            until_ns=self.until,
+            first=first,
+            last=last,
+            warmup=self.warmup,
+        )
+
+    def grouping(self, keys: Sequence[str] = ()) -> "Grouping":
+        from layerscope_server.query.grouping import Grouping
+
+        return Grouping(self.by, keys)
+
+    def exact(self, sources: "Sequence[Snapshot]", format_: str) -> bool:
+        """Whether percentiles are to be. A program that reads them gets no estimate unasked."""
+        from layerscope_server.query.percentiles import EXACT_BELOW
+
+        if self.percentiles:
+            return self.percentiles == "exact"
+        return format_ in _FOR_PROGRAMS or sum(each.spans for each in sources) < EXACT_BELOW
+
+
+def _numbers(_context: click.Context, _parameter: click.Parameter, text: str | None) -> tuple[int | None, int | None]:
+    if text is None:
+        return None, None
+    found = re.fullmatch(r"([0-9]{1,18})(-([0-9]{0,18}))?", text)
+    if not found or not int(found[1]) or int(found[3] or found[1]) < int(found[1]):
+        raise click.BadParameter(f"{text!r} is not like 7, 10-20 or 100-, counting from 1.")
+    return int(found[1]), None if found[3] == "" else int(found[3] or found[1])
+
+
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "network": {"metavar": "NAME_OR_ID", "help": "Only this network."},
+    "warmup": {"type": click.IntRange(0), "metavar": "N", "help": "Leave out each network's first N inferences."},
+    "since": {"type": _TIME, "help": "Only from this long after a recording's first span or sample."},
+    "until": {"type": _TIME, "help": "Only up to this long after a recording's first span or sample."},
+    "inferences": {"metavar": "N[-M]", "callback": _numbers, "help": "Only these, counting from 1 in each network."},
+    "by": {
+        "type": click.Choice(["layer", "op", "backend"]),
+        "default": "layer",
+        "help": "Add up the layers of each operator or backend.",
+    },
+    "percentiles": {
+        "type": click.Choice(["exact", "approximate"]),
+        "help": "approximate is quick, and within 0.5%. By default, exact in JSON and CSV, and under 5 million spans.",
+    },
+}
+SELECTING = ("network", "warmup", "since", "until", "inferences")
+ALL = tuple(_OPTIONS)
+
+
+def flags_options(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """The command gets them as one argument, `flags`."""
+
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(command)
+        def with_flags(*arguments: Any, **given: Any) -> Any:
+            flags = Flags(**{name: given.pop(name) for name in names})
+            if flags.until is not None and flags.until <= (flags.since or 0):
+                raise click.UsageError("--until must be later than --since.")
+            return command(*arguments, flags=flags, **given)
+
+        return combined(*(click.option(f"--{name}", **_OPTIONS[name]) for name in names))(with_flags)
+
+    return decorate
+
+
+from_option = archive_option("--from", "The archive that terms select from. By default, they select from the store.")

@@ -1,0 +1,163 @@
+"""The durations of a set of spans, in a form that adds up: exact sums, and a histogram for the percentiles."""
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = Any
+PERCENTS = (50, 95, 99)
+
+# A bucket holds the durations that share their first eight bits, so its middle is within 0.4% of each. The numbering
+# runs on across powers of two in such a way that a logarithm which is off in its last bit gives the same bucket.
+_DROPPED_BITS = "greatest(CAST(floor(log2(greatest(duration_ns, 1))) AS BIGINT) - 7, 0)"
+BUCKET = f"128 * {_DROPPED_BITS} + bitShiftRight(duration_ns, {_DROPPED_BITS})"
+_MOST_CHUNKS = 64
+
+
+def bucket_of(duration: int) -> int:
+    dropped = max(duration.bit_length() - 8, 0)
+    return 128 * dropped + (duration >> dropped)
+
+
+def edges_of(bucket: int) -> tuple[int, int]:
+    """Its shortest and its longest duration."""
+    dropped = max(bucket // 128 - 1, 0)
+    shortest = (bucket - 128 * dropped) << dropped
+    return shortest, shortest + (1 << dropped) - 1
+
+
+def rank_of(percent: int, count: int) -> int:
+    """From 1. Every percentile in layerscope is the duration of this nearest rank."""
+    return max(-(-percent * count // 100), 1)
+
+
+@dataclass(slots=True, kw_only=True)
+class Times:
+    """The figures of a set of spans. Percentiles are by nearest rank. All are 0 if there are no spans."""
+
+    count: int = 0
+    total_ns: int = 0
+    self_ns: int = 0
+    min_ns: int = 0
+    mean_ns: int = 0
+    p50_ns: int = 0
+    p95_ns: int = 0
+    p99_ns: int = 0
+    max_ns: int = 0
+    failed: int = 0
+
+
+class Durations:
+    """With a count of 0 it may still carry a correction to the self time of others."""
+
+    __slots__ = ("_chunks", "count", "exact", "failed", "max_ns", "min_ns", "self_ns", "since_ns", "total_ns")
+
+    def __init__(
+        self,
+        count: int = 0,
+        total_ns: int = 0,
+        self_ns: int = 0,
+        failed: int = 0,
+        min_ns: int | None = None,
+        max_ns: int | None = None,
+        histogram: tuple[Array, Array] | None = None,
+        since_ns: int = 0,
+    ) -> None:
+        """`histogram` is the buckets in order, and the count in each."""
+        self.count, self.total_ns, self.self_ns, self.failed = count, total_ns, self_ns, failed
+        self.min_ns, self.max_ns = min_ns, max_ns
+        """None if the span that had it was taken away. It is then found like a percentile."""
+        self.since_ns = since_ns
+        """When the earliest started, by which layers can be put in the order that they run."""
+        self.exact: dict[int, int] = {}
+        """Durations by rank, where the spans themselves have been asked."""
+        self._chunks = [] if histogram is None else [histogram]
+
+    @classmethod
+    def of_one(cls, duration_ns: int, self_ns: int, failed: int) -> "Durations":
+        histogram = np.array([bucket_of(duration_ns)]), np.array([1])
+        return cls(1, duration_ns, self_ns, failed, duration_ns, duration_ns, histogram)
+
+    def add(self, other: "Durations") -> None:
+        if not self.count:
+            self.min_ns, self.max_ns, self.since_ns = other.min_ns, other.max_ns, other.since_ns
+        elif other.count:
+            self.since_ns = min(self.since_ns, other.since_ns)
+            self.min_ns = None if self.min_ns is None or other.min_ns is None else min(self.min_ns, other.min_ns)
+            self.max_ns = None if self.max_ns is None or other.max_ns is None else max(self.max_ns, other.max_ns)
+        self.count += other.count
+        self.total_ns += other.total_ns
+        self.self_ns += other.self_ns
+        self.failed += other.failed
+        self._chunks += other._chunks
+        if len(self._chunks) > _MOST_CHUNKS:
+            self.histogram()
+
+    def subtract(self, other: "Durations") -> None:
+        """Take away spans that are among these."""
+        if other.count and other.min_ns == self.min_ns:
+            self.min_ns = None
+        if other.count and other.max_ns == self.max_ns:
+            self.max_ns = None
+        self.count -= other.count
+        self.total_ns -= other.total_ns
+        self.self_ns -= other.self_ns
+        self.failed -= other.failed
+        self._chunks += [(buckets, -counts) for buckets, counts in other._chunks]
+
+    def histogram(self) -> tuple[Array, Array]:
+        """The buckets that are in use, in order, and the count in each."""
+        if len(self._chunks) > 1:
+            buckets, counts = map(np.concatenate, zip(*self._chunks, strict=True))
+            totals = np.bincount(buckets, counts)  # as floats, which are exact up to 2**53 spans
+            used = np.flatnonzero(totals)
+            self._chunks = [(used, totals[used].astype(np.int64))]
+        return self._chunks[0] if self._chunks else (np.zeros(0, np.int64), np.zeros(0, np.int64))
+
+    def open_ranks(self) -> list[int]:
+        """Those whose durations `times` needs, and the sums do not tell."""
+        ranks = {1, self.count, *(rank_of(percent, self.count) for percent in PERCENTS)}
+        return sorted(rank for rank in ranks if self._known(rank) is None) if self.count else []
+
+    def locate(self, ranks: list[int]) -> list[tuple[int, int]]:
+        """For each rank, its bucket, and how many spans are in earlier ones."""
+        buckets, counts = self.histogram()
+        so_far = counts.cumsum()
+        places = so_far.searchsorted(ranks)
+        return list(zip(buckets[places].tolist(), (so_far[places] - counts[places]).tolist(), strict=True))
+
+    def times(self) -> dict[str, int]:
+        """The fields of `Times`."""
+        if not self.count:
+            return {}
+        ranks = self.open_ranks()
+        estimates = {rank: self._middle(bucket) for rank, (bucket, _) in zip(ranks, self.locate(ranks), strict=True)}
+
+        def at(rank: int) -> int:
+            known = self._known(rank)
+            return estimates[rank] if known is None else known
+
+        return {
+            "count": self.count,
+            "total_ns": self.total_ns,
+            "self_ns": self.self_ns,
+            "min_ns": at(1),
+            "mean_ns": (2 * self.total_ns + self.count) // (2 * self.count),
+            **{f"p{percent}_ns": at(rank_of(percent, self.count)) for percent in PERCENTS},
+            "max_ns": at(self.count),
+            "failed": self.failed,
+        }
+
+    def _known(self, rank: int) -> int | None:
+        if self.count == 1:
+            return self.total_ns
+        if self.min_ns is not None and (rank == 1 or self.min_ns == self.max_ns):
+            return self.min_ns
+        if self.max_ns is not None and rank == self.count:
+            return self.max_ns
+        return self.exact.get(rank)
+
+    def _middle(self, bucket: int) -> int:
+        middle = max(sum(edges_of(bucket)) // 2, self.min_ns or 0)
+        return middle if self.max_ns is None else min(middle, self.max_ns)

@@ -1,0 +1,78 @@
+"""Answers "how long did everything take" for a selection. A recording is a fleet of one."""
+
+from layerscope_server.query import database
+from layerscope_server.query.definitions import read_counters, read_definitions
+from layerscope_server.query.engine import Extent, OpenEngine
+from layerscope_server.query.grouping import CohortKey, Grouping, natural_order
+from layerscope_server.query.measurements import Cohort, Measurements, Member
+from layerscope_server.query.narrowing import narrow
+from layerscope_server.query.percentiles import Refinement
+from layerscope_server.query.selection import Selection
+from layerscope_server.query.structures import Structures
+from layerscope_server.query.tallies import looseness_of, tally_each
+from layerscope_server.query.tally import Samples
+from layerscope_server.query.tallying import define_subjects, read_spans
+from layerscope_server.query.views import Looseness
+from layerscope_server.sources.terms import device_of
+
+
+def measure(
+    selection: Selection,
+    grouping: Grouping,
+    *,
+    exact: bool,
+    open_engine: OpenEngine = database.open_engine,
+    fleet: Structures | None = None,
+) -> Measurements:
+    """With the structures of a `fleet`, inferences are also kept by device, and ids agree with its other answers."""
+    sources = selection.sources
+    alone = len(sources) == 1 and not fleet
+    structures = fleet or Structures(merge=len(sources) > 1)
+    with database.open_database() as local:
+        declared = read_definitions(local, sources)
+        declared_counters = read_counters(local, sources[0]) if alone else {}
+    keys, extents, definitions = [], [], []
+    for snapshot, own in zip(sources, declared, strict=True):
+        for key, parts in grouping.cohorts(snapshot):
+            keys.append(key)
+            extents.append(Extent(snapshot, parts))
+            definitions.append(own)
+
+    cohorts: dict[CohortKey, Cohort] = {
+        key: Cohort(dict(zip(grouping.keys, key, strict=True))) for key in sorted(set(keys), key=natural_order)
+    }
+    members, counters = [], dict[int, Samples]()
+    for r, tally in enumerate(tally_each(selection, extents, definitions, open_engine, samples=alone)):
+        ran = {subject.network for subject in tally.durations if subject.is_inference}
+        ids = structures.add(definitions[r], ran)
+        counts = {network: each.count for network, each in tally.inferences().items()}
+        slowest = {network: each.max_ns or each.times()["max_ns"] for network, each in tally.inferences().items()}
+        member = Member(extents[r], definitions[r], ids, counts, slowest, tally.period, looseness_of([tally]))
+        cohorts[keys[r]].add(r, member, tally, device_of(extents[r].snapshot) if fleet else None)
+        members.append(member)
+        counters = tally.counters if alone else counters
+
+    names = {network.id: network.name for network in structures.networks.values()}
+    [wanted] = selection.networks([names])
+    for cohort in cohorts.values():
+        cohort.keep(wanted)
+    measurements = Measurements(list(cohorts.values()), members, names, counters, declared_counters, exact)
+    if exact:
+        _make_exact(selection, measurements, open_engine)
+    return measurements
+
+
+def _make_exact(selection: Selection, measurements: Measurements, open_engine: OpenEngine) -> None:
+    refinement = Refinement([pool for cohort in measurements.cohorts for pool in cohort.pools()])
+    if not refinement.is_needed:
+        return
+    members = measurements.members
+    extents, definitions = [each.extent for each in members], [each.definitions for each in members]
+    # Amending changes no duration. It only moves late spans into inferences, which matters if some are left out.
+    narrowed = selection.by_time or selection.by_number or bool(selection.warmup)
+    amended = narrowed and any(each.looseness.amended for each in members)
+    with open_engine() as engine:
+        read_spans(engine, extents, definitions, Looseness(amended, amended), samples=selection.by_time)
+        narrow(engine, selection, extents, samples=False)
+        define_subjects(engine, definitions)
+        refinement.run(engine)

@@ -1,0 +1,99 @@
+"""Which inferences a question is about. Every command and page says so in this one way."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from layerscope_server.errors import InputError
+from layerscope_server.store.snapshot import Snapshot
+from layerscope_server.text import duration, plural
+
+_NAMED = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Selection:
+    """The inferences that meet every condition, each whole, and whatever else went on meanwhile.
+
+    Each condition is applied to each recording by itself. An inference's number is its place among those of its
+    network, from 1, in order of start and id. Leaving some out does not change the numbers of the rest.
+    """
+
+    sources: Sequence[Snapshot]
+    _: dataclasses.KW_ONLY
+    network: int | str | None = None
+    """A name, or else an id."""
+    since_ns: int | None = None
+    until_ns: int | None = None
+    """From the recording's first span or sample. A span is in the range if any of it is."""
+    first: int | None = None
+    last: int | None = None
+    """Numbers. Both ends are included."""
+    warmup: int | None = None
+    """How many of each network's first inferences to leave out. None is none, except that `diff` then chooses."""
+
+    @property
+    def by_time(self) -> bool:
+        return self.since_ns is not None or self.until_ns is not None
+
+    @property
+    def by_number(self) -> bool:
+        return self.first is not None or self.last is not None
+
+    @property
+    def is_whole(self) -> bool:
+        return self.network is None and not (self.by_time or self.by_number or self.warmup)
+
+    @property
+    def has_the_first(self) -> bool:
+        """Whether a network's first selected inference is the first that it ran."""
+        return not self.warmup and not self.since_ns and (self.first or 1) == 1
+
+    def of(self, *sources: Snapshot) -> "Selection":
+        """The same conditions, on other recordings."""
+        return dataclasses.replace(self, sources=sources)
+
+    def with_warmup(self) -> "Selection":
+        """The same, but that no warm-up is left out."""
+        return dataclasses.replace(self, warmup=0)
+
+    def numbers(self, *, from_start: bool) -> tuple[int, int | None]:
+        """The first and the last. A recording that lacks its start has no warm-up to leave out."""
+        warmup = self.warmup or 0 if from_start else 0
+        return max(self.first or 1, warmup + 1), self.last
+
+    def networks(self, names: Sequence[Mapping[int, str]]) -> list[set[int]]:
+        """The chosen ids among each recording's `names`. Where an id is unknown, its name elsewhere stands in."""
+        wanted = self.network
+        if wanted is None:
+            return [set(own) for own in names]
+        by_name = [{id_ for id_, name in own.items() if name == wanted} for own in names]
+        if any(by_name):
+            return by_name
+        by_id = [{id_ for id_ in own if str(id_) == str(wanted)} for own in names]
+        meant = next((own[id_] for own, ids in zip(names, by_id, strict=True) for id_ in ids), None)
+        if meant is None:
+            raise InputError(f"there is no network {str(wanted)!r}; {_choices(names)}")
+        return [
+            ids or {id_ for id_, name in own.items() if name == meant} for own, ids in zip(names, by_id, strict=True)
+        ]
+
+    def describe(self) -> list[str]:
+        """Its conditions, other than the network and the warm-up, as phrases."""
+        phrases = []
+        if self.by_time:
+            until = "the end" if self.until_ns is None else duration(self.until_ns)
+            phrases.append(f"from {duration(self.since_ns) if self.since_ns else 'the start'} to {until}")
+        if self.by_number and self.first == self.last:
+            phrases.append(f"inference {self.first:,}")
+        elif self.by_number:
+            phrases.append(f"inferences {self.first or 1:,} to {'the last' if self.last is None else f'{self.last:,}'}")
+        return phrases
+
+
+def _choices(names: Sequence[Mapping[int, str]]) -> str:
+    known = list(dict.fromkeys(f"{name} (id {id_})" for own in names for id_, name in own.items()))
+    if not known:
+        return "none was described or ran"
+    more = f" and {plural(len(known) - _NAMED, 'other')}" if known[_NAMED:] else ""
+    return f"there {'are' if known[1:] else 'is'} {', '.join(known[:_NAMED])}{more}"
