@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 import pytest
@@ -28,3 +29,10 @@ def _own_environment(tmp_path, monkeypatch):
 def missing():
     """Call it with the reason when a real component is absent: a skip, or in CI a failure."""
     return pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+
+
+@pytest.fixture(scope="session")
+def chdb(missing):
+    if not importlib.util.find_spec("chdb"):
+        missing("chdb is not installed: make setup EXTRA_GROUPS='--group chdb'")
+    return "chdb://"

@@ -72,6 +72,7 @@ typedef struct Span {
     struct Span *again, *earlier; /* The stack of stand-ins, and a stand-in's link in it. */
     struct Span *inner;           /* Borrowed: it clears this when it ends or is freed. */
     int64_t start, end;           /* Negative where the clock is to give them. */
+    int64_t ended_at;             /* Set only once it has ended. */
     uint64_t guid, root, head;
     uintptr_t task;
     uint32_t thread, epoch;

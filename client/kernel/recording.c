@@ -44,7 +44,10 @@ static inline uint64_t nest(Span *span, Span *latest)
     Span *inference = parent->site->kind == EXECUTION ? parent->inference : parent;
     if (inference && (span->site->kind == EXECUTION || inference->open))
         span->inference = (Span *)Py_NewRef(inference);
-    return parent->open || !inference ? parent->head : inference->head;
+    if (parent->open || !inference)
+        return parent->head;
+    bool ran_inside = parent->guid && !span->device && span->start >= 0 && span->start < parent->ended_at;
+    return ran_inside ? parent->head : inference->head;
 }
 
 static inline int choose_fate(Site *site, const Span *inference)
@@ -240,8 +243,6 @@ static inline int push_end(Span *span, int64_t end, PyObject *exception_type)
         failure = label && PyLong_Check(label) ? PyLong_AsUnsignedLongLongMask(label) : unknown_failure;
         Py_XDECREF(label);
     }
-    if (span->start >= 0)
-        end = span->end >= 0 ? span->end : Py_MAX(end, span->start);
     Record *record = queue_push(queue);
     if (record)
         *record = (Record){span->guid, span->root, 0, failure, end, span->thread, END, 0, 0};
@@ -263,6 +264,9 @@ PyObject *span_exit(Span *span, PyObject *exception_type)
     if (!span->open)
         Py_RETURN_NONE;
     int64_t end = span->guid ? now() : 0;
+    if (span->start >= 0)
+        end = span->end >= 0 ? span->end : Py_MAX(end, span->start);
+    span->ended_at = end;
     unnest(span);
     const Site *site = span->site;
     Queue *queue = site->queue;

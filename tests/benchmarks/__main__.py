@@ -3,5 +3,5 @@
 import importlib
 import sys
 
-for name in sys.argv[1:2] or ("collector", "client", "runtimes", "answers", "exports", "viewer", "fleet"):
+for name in sys.argv[1:2] or ("collector", "client", "runtimes", "answers", "exports", "viewer", "summaries", "fleet"):
     importlib.import_module(f"tests.benchmarks.{name}").main(*sys.argv[2:])

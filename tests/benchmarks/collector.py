@@ -17,9 +17,9 @@ import psutil
 
 from layerscope_server.report.compute import build_report
 from layerscope_server.store.folder import Store
-from layerscope_server.store.snapshot import open_snapshot
 from tests import program
 from tests.benchmarks.traffic import SPANS_PER_INFERENCE, synthetic
+from tests.selections import selected
 
 BIG = Path(os.environ.get("BIG_CAPTURE", program.ROOT.parent / "shared/captures/23.08/big.bin.xz"))
 
@@ -99,8 +99,8 @@ def socket_to_parquet(path, folder):
 
 
 def file_to_report(path):
-    with open_snapshot(path) as snapshot:
-        return build_report(snapshot).recording.spans
+    with selected(path) as selection:
+        return build_report(selection).recording.spans
 
 
 def rates(name, path, folder):

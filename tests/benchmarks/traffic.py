@@ -25,11 +25,12 @@ def _fields(data):
     return guids, times
 
 
-def synthetic(inferences):
-    """The stream, in pieces."""
+def synthetic(inferences, after=0):
+    """The stream, in pieces. With `after`, only what follows that many inferences, a little later."""
     stream, random = Stream(), np.random.default_rng(0)
     chain = stream.chain([f"layer{number}" for number in range(LAYERS)])
-    yield stream.take()
+    opening = stream.take()
+    yield from [] if after else [opening]
     first = next(stream.guids)
     stream.run(chain, 0, [1] * LAYERS)
     template, stride = stream.take(), next(stream.guids) - first
@@ -41,14 +42,14 @@ def synthetic(inferences):
         return np.ndarray(_BLOCK, "<u8", block, at, len(template))
 
     # Gaps of about 0.3 us alternate with layers of 2 to 200 us; each varies by about a tenth.
-    typical = np.full(len(times), 300.0)
-    typical[2:-1:2] = np.geomspace(2_000, 200_000, LAYERS)[random.permutation(LAYERS)]
-    now = 10**12
-    for done in range(0, inferences, _BLOCK):
+    usual = np.full(len(times), 300.0)
+    usual[2:-1:2] = np.geomspace(2_000, 200_000, LAYERS)[random.permutation(LAYERS)]
+    now = 10**12 + int(1.1 * usual.sum()) * after
+    for done in range(after, inferences, _BLOCK):
         numbers = np.arange(done, done + _BLOCK, dtype="u8") * np.uint64(stride)
         for at, guid in guids:
             column(at)[:] = numbers + np.uint64(guid)
-        steps = (typical * random.lognormal(0, 0.1, (_BLOCK, len(times)))).astype("u8")
+        steps = (usual * random.lognormal(0, 0.1, (_BLOCK, len(times)))).astype("u8")
         clock = (np.uint64(now) + steps.cumsum()).reshape(steps.shape)
         now = int(clock[-1, -1])
         for number, at in enumerate(times):

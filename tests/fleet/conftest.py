@@ -1,4 +1,3 @@
-import importlib.util
 import os
 import secrets
 import socket
@@ -71,10 +70,3 @@ def proxy(bucket, endpoint, monkeypatch):
     with Proxy(endpoint) as proxy:
         monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
         yield proxy
-
-
-@pytest.fixture(scope="session")
-def chdb(missing):
-    if not importlib.util.find_spec("chdb"):
-        missing("chdb is not installed: make setup EXTRA_GROUPS='--group chdb'")
-    return "chdb://"

@@ -86,11 +86,11 @@ def archive(store, url, summaries=False):
     return sum(send(recording).pieces for recording in store.recordings())
 
 
-def fleet(url, *terms, group_by=(), engine=None, by="layer", exact=True, **conditions):
+def fleet(url, *terms, group_by=(), engine=None, cluster=None, by="layer", exact=True, **conditions):
     parsed = Terms.parse(*terms)
     with contextlib.ExitStack() as stack:
         selection = stack.enter_context(selected(parsed.in_inventory(Inventory(storage(url))), **conditions))
-        opener = stack.enter_context(open_clickhouse(storage(url), engine, None)).session if engine else open_engine
+        opener = stack.enter_context(open_clickhouse(storage(url), engine, cluster)).session if engine else open_engine
         about = {"archive": url, "terms": parsed.text, "exact": exact, "open_engine": opener}
         return dataclasses.asdict(build_fleet_report(selection, Grouping(by, group_by), **about))
 

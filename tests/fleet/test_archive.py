@@ -215,7 +215,11 @@ def test_a_later_format_and_damage_are_refused(store, folder, tmp_path):
         place.put(key, io.BytesIO(json.dumps(commit | {"manifest": commit["manifest"] | change}).encode()))
         with pytest.raises(InputError, match=cause) if cause else contextlib.nullcontext():
             assert inferences(folder) == 3
-    for table, cause in ("spans", "cannot read .*v1/spans"), ("layers", "is damaged"), ("commits", "is damaged"):
+    for table, cause in (
+        ("spans", "cannot read .*v1/spans"),
+        ("layers", "cannot read .*v1/layers"),
+        ("commits", "is damaged"),
+    ):
         place.put(*place.keys(f"v1/{table}/"), io.BytesIO(b"[]"))
         with pytest.raises(InputError, match=cause):
             fleet(folder)

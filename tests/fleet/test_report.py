@@ -240,7 +240,7 @@ def test_a_filter_reads_only_its_partitions(store, bucket, proxy, chdb):
         assert not any("date=2026-03-02" in request for request in proxy.requests)
         tables = [request for request in proxy.requests if "/commits/" not in request and "list-type" not in request]
         assert any("/spans/" in request for request in tables)
-        assert all(recording["id"] in request and ".parquet" in request for request in tables)
+        assert all(recording["id"] in request and "/captures/" not in request for request in tables)
 
 
 def test_a_stall_does_not_decide_which_layer_is_named(store, folder):

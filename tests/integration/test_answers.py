@@ -81,7 +81,7 @@ def test_a_closed_pipe_does_not_pass_a_failed_check(folder):
         ("diff base new -o new/2.bin", "would be overwritten"),
         ("diff absent.bin new", "absent.bin"),
         ("explain short.bin --inference 0", "they run from 1 to 3"),
-        ("explain short.bin --network other", "those that did: net"),
+        ("explain short.bin --network other", "there is net (id"),
     ],
 )
 def test_bad_input_gets_one_line(folder, arguments, cause):

@@ -209,7 +209,7 @@ def test_several_networks(diff_of):
     assert [(x.network, x.name) for x in diff.regressions] == [("network 1", "y")]
     assert diff.undecided == ["gone ran only in the base."]
     assert diff_of(base, base, network="gone").outcome == "passed"
-    with pytest.raises(InputError, match="those that did: gone, network 1, network 2"):
+    with pytest.raises(InputError, match=r"no network 'typo'; there are network 1 \(id 1\), network 2 .*, gone"):
         diff_of(base, new, network="typo")
 
 

@@ -68,6 +68,7 @@ def test_nested_layers_and_named_spans_get_self_time(stream):
     assert network["other"] == {
         "named_spans_ns": 5,
         "unknown_layers_ns": 0,
+        "inner_networks_ns": 0,
         "unattributed_ns": 20,
         "without_layers_ns": 0,
     }

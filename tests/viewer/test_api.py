@@ -121,8 +121,8 @@ def test_no_answer_is_over_a_megabyte(tmp_path):
     ("path", "status", "cause"),
     [
         ("latency?columns=1000000", 400, "columns must be a whole number from 1 to 2000"),
-        ("latency?network=1%20OR%201", 400, "network must be a whole number"),
-        ("latency?network=5", 400, "no network with the id 5"),
+        ("latency?network=1%20OR%201", 400, "no network '1 OR 1'"),
+        ("latency?network=5", 400, "no network '5'"),
         ("timeline?start_ns=5&end_ns=5", 400, "end_ns must be after start_ns"),
         (f"timeline?end_ns={2**62}", 400, "beyond the runtime's clock"),
         ("inference?number=81", 400, "this network has 80"),

@@ -203,11 +203,12 @@ class _Details:
 class Span:
     """A context manager that times its block, or a decorator that times each call."""
 
-    __slots__ = ("_details", "_guid", "_inner", "_outer", "_place", "_site", "_state")
+    __slots__ = ("_details", "_ended_at", "_guid", "_inner", "_outer", "_place", "_site", "_state")
     _site: Site | None
     _details: _Details | None
     _state: int
     _guid: int
+    _ended_at: int
     _outer: Span | None
     _inner: Span | None
     """The open span that the same task entered inside this one."""
@@ -263,6 +264,9 @@ class Span:
             return details.again.pop().__exit__(kind, error, traceback)
         if state == _ENDED:
             return None
+        if details is not None and (times := details.options)[1] >= 0:
+            end = times[2] if times[2] >= 0 else max(end, times[1])
+        self._ended_at = end
         self._state = _ENDED
         # What is still open inside, such as a suspended generator's span, is no parent for what follows.
         inner = self._inner
@@ -284,8 +288,6 @@ class Span:
             failure = 0
             if kind is not None and kind is not GeneratorExit and (find := queue.find_failure):
                 failure = find(kind)
-            if details is not None and (times := details.options)[1] >= 0:
-                end = times[2] if times[2] >= 0 else max(end, times[1])
             records += _pack_words(self._guid, place.root, 0, failure, end, place.end_word)
         else:
             queue.dropped += 1
@@ -306,7 +308,7 @@ class Span:
             return again
         given_parent, start, _, device, valid = details.options
         place = _Place(queue)
-        head, root, inference = _nest(site, outer, given_parent)
+        head, root, inference = _nest(site, outer, given_parent, MEASURED if device else start)
         fresh = _workloads_needed(site, inference)
         fate = _decide(site, inference, 1 + len(fresh), valid)
 
@@ -355,8 +357,11 @@ def _new_span(site: Site | None, details: _Details | None) -> Span:
     return span
 
 
-def _nest(site: Site, outer: Span | None, given: object) -> tuple[int, int, _Inference | None]:
-    """The head of a new span's child link, and the root and inference that it belongs to."""
+def _nest(site: Site, outer: Span | None, given: object, host_start: int) -> tuple[int, int, _Inference | None]:
+    """The head of a new span's child link, and the root and inference that it belongs to.
+
+    A parent that has ended keeps only a child that ran inside it, on the host. Any other joins its inference.
+    """
     records, parent = site.queue._records, outer
     if isinstance(given, Span):
         parent = given if given._state and given._place.records is records else None
@@ -369,7 +374,8 @@ def _nest(site: Site, outer: Span | None, given: object) -> tuple[int, int, _Inf
     head = parent._guid or (parent._details.head if parent._details else 0)
     if inference is None:
         return head, 0, None
-    head = inference.head if parent._state == _ENDED else head
+    if parent._state == _ENDED and not (parent._guid and 0 <= host_start < parent._ended_at):
+        head = inference.head
     # An inference started by a task that outlives another inference is one in its own right.
     return (head, 0, None) if site.kind and not inference.open else (head, inference.root, inference)
 

@@ -79,7 +79,7 @@ def _add_other(network: model.Network, shares: Counter[tuple[int, int, int]], na
     ]
     network.other = model.Other(
         named_spans_ns=shares[shown, Use.NAMED_SPAN, -1],
-        unknown_layers_ns=shares[shown, Use.UNKNOWN_LAYER, -1],
+        unknown_layers_ns=shares[1, Use.UNKNOWN_LAYER, -1],
         inner_networks_ns=sum(inner.time_ns for inner in network.inner_networks),
         unattributed_ns=shares[shown, Use.ITSELF, -1],
         without_layers_ns=shares[0, Use.DURATION, -1] if shown else 0,
