@@ -176,19 +176,20 @@ class Share(NamedTuple):
 
 
 def ranking(network: Network) -> list[Share]:
-    """Groups, or else layers with their kernels, then the rest. The fractions add up to 1.
+    """Groups, or else layers with their kernels, among the inner networks; then the rest.
 
-    The order is by self time, or by device time where that is more: the host only launches a GPU's work.
+    The fractions add up to 1. The order is by self time, or by device time where that is more: the host only
+    launches a GPU's work.
     """
     kernels: dict[int | None, list[Share]] = {}
     for layer in network.layers:
         if layer.kernel:
             kernels.setdefault(layer.parent, []).append(Share(layer.name, layer.self_ns, None, layer))
     rows = [Share(group.name or NO_GROUP, group.self_ns, 0, group=group) for group in network.groups]
-    for layer in () if rows else sorted(network.layers, key=weight, reverse=True):
-        if not layer.kernel:
-            rows += [Share(layer.name, layer.self_ns, 0, layer), *kernels.get(layer.id, ())]
+    rows = rows or [Share(layer.name, layer.self_ns, 0, layer) for layer in network.layers if not layer.kernel]
     rows += [Share(inner_title(inner.name), inner.time_ns, 0) for inner in network.inner_networks]
+    rows.sort(key=lambda row: weight(own) if (own := row.layer or row.group) else row.self_ns, reverse=True)
+    rows = [each for row in rows for each in (row, *(kernels.get(row.layer.id, ()) if row.layer else ()))]
     other = network.other
     for name, time in ("(named spans)", other.named_spans_ns), ("(unknown layers)", other.unknown_layers_ns):
         if time:
