@@ -14,6 +14,8 @@ WALL_CLOCK_STOP = "Wall clock time (Stop)"
 
 
 class Measurement(NamedTuple):
+    """What an instrument read for one event."""
+
     name: str
     value: float
     unit: Literal["ms", "us", "ns"]

@@ -20,6 +20,8 @@ from layerscope_protocol.packets import PACKET_TYPES, Ack, Command, decode, enco
 
 
 class State(Enum):
+    """How far the handshake has come."""
+
     NEW = auto()
     WAITING_FOR_ACK = auto()
     ACTIVE = auto()
@@ -59,6 +61,8 @@ MAX_SELECTED = (4096 - 16) // 6
 
 
 class _End:
+    """What both ends of a connection share."""
+
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self.state = State.NEW
@@ -134,6 +138,8 @@ _FROM_A_LINK = {PACKET_TYPES[cls] for cls in get_args(ToCollector)}
 
 
 class CollectorEnd(_End):
+    """The end that waits for the stream's metadata, and acknowledges it."""
+
     def __init__(self, *, accept_link: bool = True) -> None:
         super().__init__(ARMNN_LAYOUT)
         self.metadata: StreamMetadata | None = None

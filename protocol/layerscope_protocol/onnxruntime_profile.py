@@ -20,6 +20,8 @@ _LATEST_US = 1 << 52  # a start plus a duration then fits 63 bits of nanoseconds
 
 
 class Node(NamedTuple):
+    """A node of the optimised graph, or a GPU kernel of one."""
+
     name: str
     op: str
     provider: str
@@ -29,6 +31,8 @@ class Node(NamedTuple):
 
 
 class Interval(NamedTuple):
+    """When something ran, and on which thread."""
+
     start_ns: int
     end_ns: int
     thread: int
@@ -80,12 +84,12 @@ class Profile:
         op = args.get("op_name", "")
         number = self._numbers.setdefault((name, args.get("node_index"), op), len(self.nodes))
         if number == len(self.nodes):
-            sides = (
+            inputs, outputs = (
                 [map(int, shape) for tensor in args.get(f"{side}_type_shape") or () for shape in tensor.values()]
                 for side in ("input", "output")
             )
             title = restore_backslashes(name.removesuffix(_NODE_SUFFIX))
-            self.nodes.append(Node(title, str(op), str(args.get("provider", "")), format_shapes(*sides)))
+            self.nodes.append(Node(title, str(op), str(args.get("provider", "")), format_shapes(inputs, outputs)))
         self._latest[name] = len(self._node)
         self._node.append(number)
         self._start.append(start)

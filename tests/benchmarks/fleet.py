@@ -23,7 +23,8 @@ import pyarrow.parquet as pq
 
 from layerscope_server.archive.inventory import Inventory
 from layerscope_server.archive.location import parse_location
-from layerscope_server.archive.storage import in_parallel, open_storage
+from layerscope_server.archive.opening import open_storage
+from layerscope_server.archive.storage import in_parallel
 from layerscope_server.archive.writer import Archiver
 from layerscope_server.store.folder import Store
 from layerscope_server.store.importing import import_capture

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 from layerscope_server.archive.inventory import Inventory
 from layerscope_server.archive.location import parse_location
-from layerscope_server.archive.storage import open_storage
+from layerscope_server.archive.opening import open_storage
 from layerscope_server.archive.writer import Archiver
 from layerscope_server.fleet.compute import build_fleet_report
 from layerscope_server.query.clickhouse_engine import open_clickhouse

@@ -12,7 +12,7 @@ from scipy import stats
 from layerscope_server.diff.compute import compare
 from layerscope_server.diff.matching import Graph, Node, match_layers, match_networks, unite
 from layerscope_server.errors import InputError
-from layerscope_server.estimates import estimate, intervals
+from layerscope_server.query.estimates import estimate, intervals
 from tests import planted, simulated
 from tests.planted import chain, connect, noisy, play, record, summarised
 from tests.simulated import as_run

@@ -104,6 +104,8 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Commit:
+    """The object that makes a piece exist, with what its store knew of it."""
+
     format: int = FORMAT
     manifest: Manifest
     before: Summary

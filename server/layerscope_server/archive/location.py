@@ -13,6 +13,8 @@ _BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{1,254}")
 
 @dataclass(frozen=True, slots=True)
 class Location:
+    """Where an archive is."""
+
     bucket: str | None
     """None for a folder."""
     path: str

@@ -9,7 +9,8 @@ from pathlib import Path
 from layerscope_server.archive.inventory import Entry, Inventory
 from layerscope_server.archive.layout import Piece
 from layerscope_server.archive.location import parse_location
-from layerscope_server.archive.storage import MissingError, Storage, open_storage
+from layerscope_server.archive.opening import open_storage
+from layerscope_server.archive.storage import MissingError, Storage
 from layerscope_server.errors import InputError
 from layerscope_server.store.captures import Capture
 from layerscope_server.store.compression import zstd

@@ -4,7 +4,8 @@ import functools
 from collections.abc import Iterator
 
 from layerscope_server.archive.location import Location
-from layerscope_server.archive.storage import StorageError, in_parallel, open_storage
+from layerscope_server.archive.opening import open_storage
+from layerscope_server.archive.storage import StorageError, in_parallel
 from layerscope_server.archive.writer import Archiver
 from layerscope_server.errors import InputError
 from layerscope_server.store import pruning

@@ -25,6 +25,8 @@ _NO_CREDENTIALS = "there are no credentials: set AWS_ACCESS_KEY_ID and AWS_SECRE
 
 
 class Bucket:
+    """Storage in S3, or in anything that speaks its API."""
+
     remote = True
 
     def __init__(self, location: Location) -> None:

@@ -28,6 +28,8 @@ class MissingError(InputError):
 
 
 class Storage(Protocol):
+    """Objects by key."""
+
     location: Location
     remote: bool
     """Whether reading an object takes a request."""
@@ -45,14 +47,6 @@ class Storage(Protocol):
 
     def folders(self, prefix: str) -> list[str]:
         """The names directly under `prefix`, which is empty or ends in a slash."""
-
-
-def open_storage(location: Location) -> Storage:
-    if not location.bucket:
-        return Folder(location)
-    from layerscope_server.archive.s3 import Bucket
-
-    return Bucket(location)
 
 
 def lacks(location: Location, key: str) -> MissingError:
@@ -74,6 +68,8 @@ def in_parallel(
 
 
 class Folder:
+    """Storage in a local or shared folder."""
+
     remote = False
 
     def __init__(self, location: Location) -> None:

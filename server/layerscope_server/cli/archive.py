@@ -28,7 +28,8 @@ def command(names: tuple[str, ...], archive: Location, summarise: bool, store: "
     Without a RECORDING it copies them all, but for what the archive already has. Of a live recording it copies the
     sealed segments. S3 takes the usual AWS credentials, and AWS_ENDPOINT_URL.
     """
-    from layerscope_server.archive.storage import StorageError, in_parallel, open_storage
+    from layerscope_server.archive.opening import open_storage
+    from layerscope_server.archive.storage import StorageError, in_parallel
     from layerscope_server.archive.writer import Archiver, Sent
     from layerscope_server.store.indexing import index_next, recover
     from layerscope_server.store.recording import Recording

@@ -17,6 +17,8 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 
 class Quantity(click.ParamType[int]):
+    """A number with a unit, as a whole number of the smallest."""
+
     def __init__(self, name: str, units: dict[str, int], example: str, least: int = 0) -> None:
         self.name, self._units, self._example, self._least = name, units, example, least
 

@@ -14,8 +14,8 @@ from layerscope_server.diff.gate import judge
 from layerscope_server.diff.matching import Graph, match_layers, match_networks, unite
 from layerscope_server.diff.model import Change, Diff, NetworkDiff, Source, Unmatched, Verdict
 from layerscope_server.diff.runs import Measure, NetworkRun, Run, read_run
-from layerscope_server.estimates import CONFIDENCE, FEWEST_RELATIVE, Estimate, Row, intervals, levelled
 from layerscope_server.query.definitions import titles
+from layerscope_server.query.estimates import CONFIDENCE, FEWEST_RELATIVE, Estimate, Row, intervals, levelled
 from layerscope_server.query.grouping import Grouping
 from layerscope_server.query.selection import Selection
 from layerscope_server.store.captures import Progress, no_progress

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterator
 
 from layerscope_server.diff.model import Change, Diff, NetworkDiff, Outcome, Verdict
-from layerscope_server.estimates import FEWEST, FEWEST_RELATIVE
+from layerscope_server.query.estimates import FEWEST, FEWEST_RELATIVE
 from layerscope_server.text import plural
 
 _NAMED = 3

@@ -20,6 +20,8 @@ class Node(NamedTuple):
 
 
 class Graph(NamedTuple):
+    """A network, as far as matching needs it."""
+
     name: str
     nodes: tuple[Node, ...]
 
@@ -50,7 +52,8 @@ class _Pairs:
                 groups[key(side, index)][side].append(index)
         return [group for group in groups.values() if all(group)]
 
-    def in_order(self, key: Callable[[int, int], Hashable]) -> None:
+    def pair_by_position(self, key: Callable[[int, int], Hashable]) -> None:
+        """Among those that share a key, the first goes with the first, and so on."""
         for group in self.alike(key):
             for pair in zip(*group, strict=False):
                 self.add(*pair)
@@ -60,12 +63,12 @@ def match_layers(left: Sequence[Node], right: Sequence[Node]) -> dict[int, int]:
     """Partners have the same name, and the same operator if both have one. Among those, their neighbours decide."""
     if left == right or not right:
         return {index: index for index in range(len(right))}
-    sides, pairs = (left, right), _Pairs(len(left), len(right))
+    left_and_right, pairs = (left, right), _Pairs(len(left), len(right))
     neighbours = _neighbours(left), _neighbours(right)
     typed = {node.name for node in left if node.op} & {node.name for node in right if node.op}
 
     def kind(side: int, index: int) -> Hashable:
-        node = sides[side][index]
+        node = left_and_right[side][index]
         return node.name, node.op if node.name in typed else None
 
     def place(side: int, index: int) -> Hashable:
@@ -117,21 +120,21 @@ def match_networks(left: Sequence[Graph], right: Sequence[Graph], *, lone: bool 
     """By name, then by the names of their layers. With `lone`, each side's only network is a partner in any case."""
     if lone and len(left) == len(right) == 1:
         return {0: 0}
-    sides, pairs = (left, right), _Pairs(len(left), len(right))
+    left_and_right, pairs = (left, right), _Pairs(len(left), len(right))
 
     def name(side: int, index: int) -> Hashable:
-        given = sides[side][index].name
+        given = left_and_right[side][index].name
         return (side, index) if _UNNAMED_NETWORK.fullmatch(given) else given
 
     def layers(side: int, index: int) -> Hashable:
-        return tuple(node.name for node in sides[side][index].nodes)
+        return tuple(node.name for node in left_and_right[side][index].nodes)
 
-    pairs.in_order(lambda side, index: (name(side, index), layers(side, index)))
-    pairs.in_order(name)
-    pairs.in_order(layers)
+    pairs.pair_by_position(lambda side, index: (name(side, index), layers(side, index)))
+    pairs.pair_by_position(name)
+    pairs.pair_by_position(layers)
     ours, theirs = pairs.free()
     if len(ours) * len(theirs) <= _MOST_CANDIDATES:
-        bags = [[Counter(node.name for node in graph.nodes) for graph in side] for side in sides]
+        bags = [[Counter(node.name for node in graph.nodes) for graph in side] for side in left_and_right]
         for unlike, i, j in sorted((-_likeness(bags[0][i], bags[1][j]), i, j) for i in ours for j in theirs):
             if -unlike >= _LEAST_LIKENESS and all(pairs.free(([i], [j]))):
                 pairs.add(i, j)

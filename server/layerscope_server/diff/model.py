@@ -7,6 +7,8 @@ from layerscope_server.query.caveats import Loss
 
 
 class Verdict(StrEnum):
+    """What can be said of one row."""
+
     SLOWER = "slower"
     FASTER = "faster"
     NO_CLEAR_CHANGE = "no_clear_change"
@@ -14,6 +16,8 @@ class Verdict(StrEnum):
 
 
 class Outcome(StrEnum):
+    """Of the check that `--fail-above` asks for."""
+
     PASSED = "passed"
     FAILED = "failed"
     UNDECIDED = "undecided"

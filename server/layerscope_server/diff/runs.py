@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from layerscope_server.diff.matching import Graph, Node
-from layerscope_server.estimates import FEWEST, Estimate, estimate, slowness
 from layerscope_server.query.caveats import Loss, about_the_stream
 from layerscope_server.query.database import Database
 from layerscope_server.query.durations import Array
+from layerscope_server.query.estimates import FEWEST, Estimate, estimate, slowness
 from layerscope_server.query.grouping import NO_GROUP, Grouping
 from layerscope_server.query.inferences import InferenceSeries, groups, read_series, selected_indexes
 from layerscope_server.query.recording import OpenRecording, open_recording

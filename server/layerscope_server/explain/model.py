@@ -7,6 +7,8 @@ from layerscope_server.query.caveats import Loss
 
 
 class Pattern(StrEnum):
+    """How a slow inference stands among those around it."""
+
     FIRST = "first"
     STALL = "stall"
     BURST = "burst"
@@ -71,6 +73,8 @@ class Evidence:
 
 @dataclass(slots=True, kw_only=True)
 class Inference(Evidence):
+    """One inference, with why it took as long as it did."""
+
     number: int
     id: int
     start_ns: int

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layerscope_server.estimates import estimate
 from layerscope_server.query.durations import Array
+from layerscope_server.query.estimates import estimate
 
 LEAST_CHANGE = math.log(1.05)
 SHORTEST = 15

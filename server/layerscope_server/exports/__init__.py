@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 
 class Format(NamedTuple):
+    """A format to export to, and the module that writes it."""
+
     title: str
     extension: str
     media_type: str

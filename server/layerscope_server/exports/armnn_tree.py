@@ -38,6 +38,8 @@ class Node:
 
 @dataclass(slots=True)
 class _Run:
+    """One span of a node."""
+
     node: Node
     root: int
     """The serial number of the inference around it. A node's values are in this order, and then in their own."""

@@ -28,6 +28,8 @@ class _Place:
 
 
 class Layout(NamedTuple):
+    """The track of each span in a batch."""
+
     track: Any
     inference: Any
     """The inference's number, for itself and for spans that are not drawn under it. For the rest, -1."""

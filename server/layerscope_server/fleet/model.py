@@ -27,6 +27,8 @@ class Outlier:
 
 @dataclass(slots=True, kw_only=True)
 class Network(model.Network):
+    """One network in one cohort."""
+
     structure: str
     group: Group
     recordings: int = 0
@@ -47,6 +49,8 @@ class Undescribed(model.Undescribed):
 
 @dataclass(slots=True, kw_only=True)
 class Recording:
+    """One of the recordings that were selected."""
+
     id: str
     url: str
     started: str

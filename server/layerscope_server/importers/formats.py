@@ -13,6 +13,8 @@ LONGEST_OPENING = 1 << 10
 
 
 class Format(NamedTuple):
+    """A kind of profile file: how to recognise it, and how to read it."""
+
     title: str
     """As it reads in "this is not ..."."""
     opening: re.Pattern[str]

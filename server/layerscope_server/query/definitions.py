@@ -39,6 +39,8 @@ _COLUMNS = {
 
 @dataclass(frozen=True)
 class Definitions:
+    """All that one stream has declared, up to some point."""
+
     networks: Sequence[DeclaredNetwork]
     layers: Mapping[int, DeclaredLayer]
     adoptions: Mapping[int, int]

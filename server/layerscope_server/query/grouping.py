@@ -25,6 +25,8 @@ class Groupable(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Grouping:
+    """What an answer's rows stand for, and which recordings share a table."""
+
     by: str = "layer"
     """What a row stands for: a `layer`, or all the layers of one `op` or `backend`."""
     keys: Sequence[str] = ()

@@ -41,6 +41,8 @@ class Seam(NamedTuple):
 
 @dataclass(slots=True)
 class LayerSummary:
+    """The tally of some consecutive parts, with what it takes to join it to its neighbours."""
+
     borders: list[Border]
     tally: Tally
     seams: list[Seam]

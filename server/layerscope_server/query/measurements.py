@@ -131,6 +131,8 @@ class Cohort:
 
 @dataclass(frozen=True, slots=True)
 class Measurements:
+    """How long everything in a selection took."""
+
     cohorts: list[Cohort]
     """In the natural order of their values."""
     members: list[Member]

@@ -15,6 +15,8 @@ Placement = tuple[tuple[str | None, str | None], ...]
 
 @dataclass(frozen=True, slots=True)
 class CommonNetwork:
+    """A network, under the ids that all the selected recordings share."""
+
     id: int
     name: str
     structure: str

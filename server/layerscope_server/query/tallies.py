@@ -35,6 +35,8 @@ def looseness_of(tallies: Sequence[Tally]) -> Looseness:
 
 
 class _Batch:
+    """Extents that are tallied together, in one session of the engine."""
+
     def __init__(
         self, selection: Selection, extents: Sequence[Extent], definitions: Sequence[Definitions], opener: OpenEngine
     ) -> None:

@@ -98,6 +98,8 @@ class Samples(NamedTuple):
 
 @dataclass(slots=True)
 class Tally:
+    """The sums and histograms of some spans of one recording, by its own ids."""
+
     durations: dict[Subject, Durations] = field(default_factory=dict)
     shares: Counter[Share] = field(default_factory=Counter)
     firsts: dict[int, First] = field(default_factory=dict)

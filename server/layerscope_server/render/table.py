@@ -17,6 +17,8 @@ _WIDEST_LABEL, _NARROWEST_LABEL = 72, 10
 
 
 class TextConsole(Console):
+    """Rich's console, but for what it does when its reader goes away."""
+
     def on_broken_pipe(self) -> None:
         """Rich would exit with status 1."""
         raise BrokenPipeError

@@ -9,8 +9,8 @@ from typing import Protocol
 
 from layerscope_server.archive.inventory import Inventory
 from layerscope_server.archive.location import Location
+from layerscope_server.archive.opening import open_storage
 from layerscope_server.archive.reader import Archived, ArchivedIndex
-from layerscope_server.archive.storage import open_storage
 from layerscope_server.errors import InputError
 from layerscope_server.store.folder import Store
 from layerscope_server.store.manifest import Manifest

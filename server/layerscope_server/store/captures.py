@@ -32,6 +32,8 @@ def no_progress(done: int, total: int | None) -> None:
 
 
 class Capture:
+    """A stream's bytes, to be read once from the start."""
+
     def readinto(self, buffer: memoryview) -> int:
         raise NotImplementedError
 

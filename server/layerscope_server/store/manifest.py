@@ -18,6 +18,8 @@ FORMAT = 1
 
 
 class Ending(StrEnum):
+    """How a recording ended."""
+
     CLOSED = "closed"  # by the runtime
     DISCONNECTED = "disconnected"  # the link broke, and the sender may resume
     STOPPED = "stopped"  # by the collector, as it shut down
@@ -28,6 +30,8 @@ class Ending(StrEnum):
 
 @dataclass(slots=True, kw_only=True)
 class Manifest:
+    """What is known of a recording that its stream does not tell."""
+
     format: int = FORMAT
     peer: str
     started_unix_ns: int = field(default_factory=time.time_ns)

@@ -79,6 +79,8 @@ class LocalIndex:
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
+    """A recording or a file at one moment, which no later writing changes."""
+
     id: str
     index: Index
     summary: Summary

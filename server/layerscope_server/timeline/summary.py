@@ -7,6 +7,8 @@ MAX_PROBLEMS = 10
 
 @dataclass(slots=True, kw_only=True)
 class Summary:
+    """The counts of a stream from its start. Its times are in the summaries by layer."""
+
     info: str = ""
     software: str = ""
     hardware: str = ""

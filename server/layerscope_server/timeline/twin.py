@@ -52,6 +52,8 @@ class SpanRow(NamedTuple):
 
 @dataclass(slots=True)
 class _HeldEvent:
+    """An event that waits for the link to its span."""
+
     guid: int
     time: int
     thread: int

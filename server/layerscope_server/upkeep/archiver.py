@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from layerscope_server.archive.location import Location, parse_location
+from layerscope_server.archive.opening import open_storage
 from layerscope_server.archive.retention import prune
-from layerscope_server.archive.storage import REQUESTS, StorageError, in_parallel, open_storage
+from layerscope_server.archive.storage import REQUESTS, StorageError, in_parallel
 from layerscope_server.archive.writer import Archiver, Sent
 from layerscope_server.child import child_process
 from layerscope_server.errors import InputError

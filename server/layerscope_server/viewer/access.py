@@ -34,6 +34,8 @@ def refusal(status: int, cause: str) -> Response:
 
 
 class Access:
+    """Decides who may use the viewer: by token, cookie and host name."""
+
     def __init__(self, token: str | None) -> None:
         self._token = token
         # The cookie opens the viewer only: unlike the token, it lets nobody send recordings.

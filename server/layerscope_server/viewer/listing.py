@@ -34,6 +34,8 @@ class _Count:
 
 
 class Listing:
+    """Answers for the list of recordings, and remembers what it has counted."""
+
     def __init__(self, recordings: OpenRecordings) -> None:
         self._store, self._selections = recordings.store, recordings.selections
         self._counts: dict[str, _Count] = {}

@@ -16,6 +16,8 @@ class Question(NamedTuple):
 
 
 class Reply(NamedTuple):
+    """The API's response to a question."""
+
     status: int
     body: bytes
     """JSON, unless there is a download."""

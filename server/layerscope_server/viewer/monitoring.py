@@ -41,6 +41,8 @@ _LABELLED = [
 
 
 class Monitoring:
+    """Serves the collector's latest figures."""
+
     def __init__(self, token: str | None) -> None:
         self._token = token
         self._figures: dict[str, Any] = {}

@@ -27,6 +27,8 @@ class NotFoundError(InputError):
 
 @dataclass
 class _Opened:
+    """A snapshot's pages, and who is using them."""
+
     pages: Pages
     stack: contextlib.ExitStack
     version: object

@@ -82,11 +82,11 @@ def _repaired(text: str) -> str:
 
 def _shapes(entry: dict[str, Any]) -> tuple[str, str]:
     keys = sorted(entry, key=lambda key: (len(key), key))
-    sides = (
+    inputs, outputs = (
         [re.findall(r"\d+", dict(entry[key]).get("Shape", "")) for key in keys if re.fullmatch(side, key)]
         for side in (r"Input \d+", r"Output \d+")
     )
-    return str(entry.get("GUID")), format_shapes(*sides)
+    return str(entry.get("GUID")), format_shapes(inputs, outputs)
 
 
 def _node(label: str, members: _Members, shapes: dict[str, str]) -> _Node:
@@ -173,12 +173,12 @@ def _kernels(node: _Node, measured: list[list[int | None]], number: int) -> list
 def _adopt(parents: list[Event], children: list[Event], notes: list[str]) -> None:
     """Where the counts differ, the starts tell which goes with which."""
     timed = len(parents) != len(children) and all(event.start != _UNPLACED for event in parents + children)
-    in_order = sorted(parents, key=lambda event: event.start) if timed else parents
+    by_start = sorted(parents, key=lambda event: event.start) if timed else parents
     for number, child in enumerate(children):
         if timed:
-            number = bisect.bisect_right(in_order, child.start + _NOISE_NS, key=lambda event: event.start) - 1
+            number = bisect.bisect_right(by_start, child.start + _NOISE_NS, key=lambda event: event.start) - 1
         if 0 <= number < len(parents):
-            in_order[number].children.append(child)
+            by_start[number].children.append(child)
         else:
             notes.append(f"Left out: times of {child.label} that belong to no inference.")
 

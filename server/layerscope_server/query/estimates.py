@@ -23,6 +23,8 @@ _HIGH = 0.85  # the quantile by which the rows' agreement is judged
 
 
 class Estimate(NamedTuple):
+    """The logarithm of a trimmed mean, with how sure it is."""
+
     log: float
     variance: float
     """Of `log`, going by this one run."""
@@ -46,9 +48,9 @@ def estimate(times: Array) -> Estimate | None:
         return None
     cut = int(_TRIM * count)
     kept = np.sort(times)[cut : count - cut].astype(float)
-    typical = max(kept.mean(), 1.0)
+    trimmed_mean = max(kept.mean(), 1.0)
     # To first order, the trimmed mean's relative error is the plain mean of these.
-    pulls = times.clip(kept[0], kept[-1]) * (count / len(kept) / typical)
+    pulls = times.clip(kept[0], kept[-1]) * (count / len(kept) / trimmed_mean)
     pulls -= pulls.mean()
     edges = np.arange(_BATCHES + 1) * count // _BATCHES
     by_batches = (np.add.reduceat(pulls, edges[:-1]) / np.diff(edges)).var(ddof=1) / _BATCHES
@@ -59,7 +61,7 @@ def estimate(times: Array) -> Estimate | None:
     variance = max(by_batches, by_neighbours, _LEAST_VARIANCE)
     # They also make the batches fewer than they seem.
     worth = max(int(count * (1 - alike) / (1 + alike) / 2), _FEWEST_BATCHES) if alike > 0 else _BATCHES
-    return Estimate(math.log(typical), float(variance), min(_BATCHES, len(kept), worth) - 1)
+    return Estimate(math.log(trimmed_mean), float(variance), min(_BATCHES, len(kept), worth) - 1)
 
 
 def intervals(rows: Sequence[Row], tests: int) -> list[Interval]:
@@ -121,9 +123,9 @@ def _between_runs(base: Array, new: Array, tail: float, tests: int) -> Array:
     strays = [side[..., 0] - np.nanmean(side[..., 0], axis=1, keepdims=True) for side in (base, new)]
     shared = [np.where(np.isnan(side), side, _medians(side)) for side in strays]
 
-    def variance(sides: list[Array]) -> Array:
+    def variance(base_and_new: list[Array]) -> Array:
         """Pooled, unless the side with fewer runs is the noisier. A side of one run borrows the other's."""
-        squares = [np.nansum(side**2, axis=1) for side in sides]
+        squares = [np.nansum(side**2, axis=1) for side in base_and_new]
         apart = sum(total / np.maximum(count - 1, 1) / count for total, count in zip(squares, counts, strict=True))
         return np.maximum((squares[0] + squares[1]) / freedom * weight, apart)
 
