@@ -1,6 +1,6 @@
 """Names and numbers as people read them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 ARMNN_OPTIONS = (
     "For Arm NN, set both m_EnableProfiling and m_TimelineEnabled in CreationOptions::m_ProfilingOptions; "
@@ -28,6 +28,10 @@ def inner_title(network: str) -> str:
 
 def each_once(texts: Iterable[str]) -> str:
     return ", ".join(dict.fromkeys(filter(None, texts)))
+
+
+def a_few(names: Sequence[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
 
 
 def plural(count: int, noun: str) -> str:

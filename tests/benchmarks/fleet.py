@@ -1,11 +1,11 @@
-"""The figures in docs/fleet.md. Its parts are `folder`, `pieces`, `s3` and `archiving`.
+"""Fleets and archives. Its parts are `folder`, `day`, `s3` and `archiving`.
 
 The archive is made once, in .cache/fleet-benchmark, and takes 600 MB.
 """
 
 import dataclasses
+import hashlib
 import io
-import itertools
 import json
 import os
 import resource
@@ -22,14 +22,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from layerscope_server.archive.inventory import Inventory
+from layerscope_server.archive.layout import Commit
 from layerscope_server.archive.location import parse_location
 from layerscope_server.archive.opening import open_storage
 from layerscope_server.archive.storage import in_parallel
 from layerscope_server.archive.writer import Archiver
+from layerscope_server.query.layer_summary import LayerSummary, merge
 from layerscope_server.store.folder import Store
 from layerscope_server.store.importing import import_capture
 from layerscope_server.store.parts import _open_table
 from layerscope_server.timeline.codes import SPAN_COLUMNS, SpanKind
+from layerscope_server.upkeep.archiving import send
 from tests.benchmarks.traffic import LAYERS, SPANS_PER_INFERENCE, synthetic
 from tests.fleet import seaweed
 from tests.program import LAYERSCOPE, ROOT, Server
@@ -37,6 +40,7 @@ from tests.program import LAYERSCOPE, ROOT, Server
 RECORDINGS, DEVICES, DAYS = 1000, 250, 10
 INFERENCES = -(-100_000 // SPANS_PER_INFERENCE)
 SLOW_DEVICE = 77
+PIECES_A_DAY = 288
 ARCHIVE = ROOT / ".cache/fleet-benchmark"
 _FIRST_DAY_NS = 1_772_323_200 * 10**9  # 2026-03-01
 # The least that any report must do: one pass over the same files, with no percentiles and no merging.
@@ -95,7 +99,7 @@ def make_archive(target):
             tags = {"board": f"b{device % 4}", "release": f"v{number * 2 // RECORDINGS}"}
             changed = dataclasses.replace(manifest, host=f"device-{device}", tags=tags, started_unix_ns=started)
             changed.write(recording.manifest_path, durably=False)
-            archiver.send(recording)
+            send(archiver, recording)
             shutil.rmtree(recording.path)
 
 
@@ -114,19 +118,24 @@ def _measure(title, *command, peer=None):
 
 
 def _reports(url, peer):
-    def fleet(title, *arguments):
-        command = LAYERSCOPE, "fleet", "--from", url, "--format", "json", *arguments
-        return json.loads(_measure(title, *command, peer=peer)[0])
+    def fleet(title, percentiles, *arguments):
+        command = LAYERSCOPE, "fleet", "--from", url, "--format", "json", "--percentiles", percentiles, *arguments
+        return json.loads(_measure(f"{title}, {percentiles}", *command, peer=peer)[0])
 
-    report = fleet("everything, DuckDB")
-    [network] = report["networks"]
+    quick, report = fleet("everything", "approximate"), fleet("everything", "exact")
+    [network], [estimated] = report["networks"], quick["networks"]
     assert sum(times["count"] for times in (network["inferences"], *network["layers"])) >= 100_000_000
-    assert [outlier["device"] for outlier in network["outliers"]] == [f"device-{SLOW_DEVICE}"]
-    assert fleet("everything, ClickHouse in process", "--engine", "chdb://") == report
-    fleet("by board and release, DuckDB", "--group-by", "board,release")
-    fleet("by device, DuckDB", "--group-by", "host")
-    fleet("one day of ten, DuckDB", "date=2026-03-05")
-    fleet("one device of 250, DuckDB", "host=device-7")
+    for right, near in zip(network["layers"], estimated["layers"], strict=True):
+        assert right["total_ns"] == near["total_ns"]
+        assert abs(near["p99_ns"] / right["p99_ns"] - 1) <= 0.005
+    for each in network, estimated:
+        assert [outlier["device"] for outlier in each["outliers"]] == [f"device-{SLOW_DEVICE}"]
+    assert fleet("everything in ClickHouse", "exact", "--engine", "chdb://") == report
+    fleet("with a warm-up", "approximate", "--warmup", "10")
+    fleet("by board and release", "approximate", "--group-by", "board,release")
+    fleet("by device", "approximate", "--group-by", "host")
+    fleet("one day of ten", "approximate", "date=2026-03-05")
+    fleet("one device of 250", "approximate", "host=device-7")
 
 
 def folder(peer):
@@ -134,29 +143,43 @@ def folder(peer):
     _measure("diff of two releases", LAYERSCOPE, "diff", "--from", ARCHIVE, "release=v0", "release=v1")
 
 
-def pieces(_):
-    """The cost of a file: 50 recordings of 100 small pieces, each a link to the same one."""
+def day(_):
+    """A day of devices, each with a piece every five minutes. The files that no summary needs are left out.
+
+    FLEET_DEVICES says how many. The 695 that it is by default make 200,000 pieces.
+    """
+    devices = int(os.environ.get("FLEET_DEVICES", "695"))
     with tempfile.TemporaryDirectory() as scratch:
         inventory = Inventory(open_storage(parse_location(scratch)))
-        Archiver(inventory.storage).send(_imported(Store(Path(scratch, "store")), 30))
+        send(Archiver(inventory.storage), _imported(Store(Path(scratch, "store")), INFERENCES))
         [entry] = inventory.entries(inventory.pieces(inventory.dates()))
         [first], summary = entry.pieces, entry.head.summary
-        for number, place in itertools.product(range(50), range(100)):
-            piece = first._replace(recording=f"{number:012x}-{0:012}", start=place, end=place + 1)
-            before, after = (dataclasses.replace(summary, spans=summary.spans * n) for n in (place, place + 1))
-            links = {piece.table("spans"): first.table("spans")}
-            for name, digest in () if place else entry.head.definitions.items():
-                links[piece.definitions(name, digest)] = first.definitions(name, digest)
-            for key in piece.commit, *links:
-                Path(scratch, key).parent.mkdir(exist_ok=True)
-            for key, source in links.items():
-                Path(scratch, key).hardlink_to(Path(scratch, source))
-            Path(scratch, piece.commit).write_bytes(
-                dataclasses.replace(entry.head, before=before, summary=after).encode()
-            )
-        for engine in [], ["--engine", "chdb://"]:
-            title = f"5,000 small pieces, {'ClickHouse' if engine else 'DuckDB'}"
-            _measure(title, LAYERSCOPE, "fleet", "--from", scratch, "recording=000000", *engine)
+        one = inventory.storage.get(first.layer_summary)
+        summaries = [LayerSummary.decode(one) for _ in range(PIECES_A_DAY)]
+        for place, each in enumerate(summaries):
+            each.borders = [each.borders[0]._replace(start=place, end=place + 1, needs_from=place)]
+        rolled_up = merge(summaries).encode()
+        whole_day = dataclasses.replace(summary, spans=summary.spans * PIECES_A_DAY)
+        for device in range(devices):
+            own = first._replace(recording=f"{device:012x}-{0:012}")
+            # No two devices share their definitions, which is the hardest case.
+            digests = {name: hashlib.md5(f"{name} {device}".encode()).hexdigest() for name in entry.head.definitions}
+            for name, digest in digests.items():
+                (path := Path(scratch, own.definitions(name, digest))).parent.mkdir()
+                path.hardlink_to(Path(scratch, first.definitions(name, entry.head.definitions[name])))
+            inventory.storage.put(own.day_summary, io.BytesIO(rolled_up))
+            manifest = dataclasses.replace(entry.manifest, host=f"device-{device}")
+            commit = Commit(manifest=manifest, before=summary, summary=whole_day, definitions=digests)
+            *others, last = (own._replace(start=place, end=place + 1) for place in range(PIECES_A_DAY))
+            inventory.storage.put(last.commit, io.BytesIO(commit.encode()))
+            for piece in others:
+                Path(scratch, piece.commit).hardlink_to(Path(scratch, last.commit))
+        Path(scratch, first.commit).unlink()
+        command = LAYERSCOPE, "fleet", "--from", scratch, "--format", "json", "--percentiles", "approximate"
+        output, took = _measure(f"{devices * PIECES_A_DAY:,} pieces of {devices:,} devices", *command)
+        [network] = json.loads(output)["networks"]
+        assert network["inferences"]["count"] == devices * PIECES_A_DAY * INFERENCES
+        print(f"  in proportion, 10,000 devices take {took * 10_000 / devices:.0f} s")
 
 
 def s3(peer):
@@ -166,7 +189,7 @@ def s3(peer):
         with path.open("rb") as file:
             storage.put(str(path.relative_to(ARCHIVE)), file)
 
-    read = ("commits", "spans", "networks", "layers", "adoptions")
+    read = ("commits", "spans", "summaries", "networks", "layers", "adoptions")
     list(in_parallel(upload, (path for name in read for path in ARCHIVE.glob(f"v1/{name}/*/*/*"))))
     _reports(url, peer)
 
@@ -210,8 +233,8 @@ def main(*parts):
         make_archive(draft)
         draft.rename(ARCHIVE)
     _, peer = _measure("the peer: one plain DuckDB pass", sys.executable, "-c", _PEER, ARCHIVE)
-    parts = parts or ("folder", "pieces", "s3", "archiving")
-    for part in folder, pieces:
+    parts = parts or ("folder", "day", "s3", "archiving")
+    for part in folder, day:
         if part.__name__ in parts:
             part(peer)
     if remote := [part for part in (s3, archiving) if part.__name__ in parts]:

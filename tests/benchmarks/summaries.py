@@ -69,6 +69,8 @@ def report(folder):
     store = long_store()
     small = best(small_file(folder))
     print(f"The peer, `report` on a file of {_SMALL_INFERENCES * SPANS_PER_INFERENCE:,} spans: {small:.2f} s")
+    stored = best("--store", make_store(folder / "short", _SMALL_INFERENCES * SPANS_PER_INFERENCE))
+    print(f"The same spans in a store, where they need no indexing: {stored:.2f} s")
     for options, tries in ([], 5), (["--warmup", 10], 3), (["--percentiles", "exact"], 1):
         took = best("--store", store, *options, tries=tries)
         print(f"100 million spans {' '.join(map(str, options))}: {took:.2f} s, {took / small:.2f} times the peer")

@@ -12,7 +12,6 @@ from layerscope_server.archive.opening import open_storage
 from layerscope_server.archive.writer import Archiver
 from layerscope_server.fleet.compute import build_fleet_report
 from layerscope_server.query.clickhouse_engine import open_clickhouse
-from layerscope_server.query.database import open_engine
 from layerscope_server.query.grouping import Grouping
 from layerscope_server.sources.terms import Terms
 from layerscope_server.store.appender import Appender
@@ -90,8 +89,8 @@ def fleet(url, *terms, group_by=(), engine=None, cluster=None, by="layer", exact
     parsed = Terms.parse(*terms)
     with contextlib.ExitStack() as stack:
         selection = stack.enter_context(selected(parsed.in_inventory(Inventory(storage(url))), **conditions))
-        opener = stack.enter_context(open_clickhouse(storage(url), engine, cluster)).session if engine else open_engine
-        about = {"archive": url, "terms": parsed.text, "exact": exact, "open_engine": opener}
+        clickhouse = stack.enter_context(open_clickhouse(storage(url), engine, cluster)) if engine else None
+        about = {"archive": url, "terms": parsed.text, "exact": exact, "engine": clickhouse}
         return dataclasses.asdict(build_fleet_report(selection, Grouping(by, group_by), **about))
 
 

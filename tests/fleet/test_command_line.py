@@ -135,12 +135,12 @@ def test_bad_credentials_are_not_shown(bucket, monkeypatch, name, value, cause):
 
 
 def test_clickhouses_errors_do_not_show_credentials(store, bucket, chdb, monkeypatch):
-    record(store, segments(steady(5)))
+    record(store, segments([[10, 1000 + number, 100, 10] for number in range(9)]))
     archive(store, bucket)
     with pytest.raises(InputError, match="Requested cluster 'it's' not found"):
         fleet(bucket, engine=chdb, cluster="it's")
     for query in "SELECT nothing FROM spans", "SELECT ) FROM spans", "SELECT (SELECT id FROM spans)":
-        monkeypatch.setattr("layerscope_server.fleet.queries.COUNT", query)
+        monkeypatch.setattr("layerscope_server.query.percentiles._IN_TARGETS", query)
         with pytest.raises(InputError, match="ClickHouse: Code") as raised:
             fleet(bucket, engine=chdb)
         assert not any(secret[:6] in str(raised.value) for secret in (KEY, SECRET))

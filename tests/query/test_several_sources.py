@@ -34,6 +34,12 @@ def test_a_report_adds_recordings_up(store, three):
     assert "model is v3, v4" in run("report", "model=v9", "--store", store.path, status=2).stderr
 
 
+def test_terms_that_search_an_archive_say_why(store, three, tmp_path):
+    run("archive", "--to", tmp_path / "archive", three[0], "--store", store.path)
+    refused = run("report", "model=v4", "--from", tmp_path / "archive", "--store", store.path, status=2)
+    assert "LAYERSCOPE_ARCHIVE, terms do not search the store" in refused.stderr
+
+
 def test_explain_finds_the_slowest_of_them_all_against_its_own_recording(store, three):
     found = json.loads(run("explain", "model=v3", "--slowest", 1, "--format", "json", "--store", store.path).stdout)
     assert [(each["recording"], len(each["inferences"])) for each in found["networks"]] == [
@@ -50,6 +56,8 @@ def test_of_many_recordings_explain_reads_those_with_the_slowest(store):
     assert [each.recording for each in explanation.networks] == [each.id for each in recordings[2:]]
     assert [len(each.inferences) for each in explanation.networks] == [0] * 9 + [1]
     assert "Not read: 2 more" in explanation.notes[-1]
+    text = run("explain", "date=2000-01-01..", "--slowest", 1, "--store", store.path).stdout
+    assert (text.count("no lasting shift"), "and 7 more" in text, "is in 9 other recordings" in text) == (2, True, True)
 
 
 def test_explain_keeps_the_numbers_and_groups_its_causes(store, three):
@@ -64,6 +72,8 @@ def test_diff_sql_and_top_take_terms_too(store, three):
         run("diff", "model=v3", "model=v4", "--by", "backend", "--format", "json", "--store", store.path).stdout
     )
     assert ([each["id"] for each in diff["base"]], diff["networks"][0]["layers"][0]["name"]) == (three[:2], "CpuRef")
+    assert re.search(r"^Op +Verdict", run("diff", *three[:2], "--by", "op", "--store", store.path).stdout, re.MULTILINE)
+    assert run("dump", "host=a", "--store", store.path).stdout == run("dump", three[0], "--store", store.path).stdout
     counted = run("sql", "SELECT count(*) FROM inferences", "host=b", "--format", "csv", "--store", store.path)
     assert counted.stdout.split()[-1] == "80"
     screen = run("top", "host=a", "--by", "backend", "--store", store.path).stdout
@@ -83,6 +93,7 @@ def test_the_viewer_lays_them_end_to_end(store, three):
         assert (why["causes"][0]["name"], f"inference 36 of {three[1]}" in why["lines"][-1]) == ("relu", True)
         assert "one recording" in viewer.json("/all/timeline", 400)["error"]
         assert viewer.json(f"/{three[1]}/timeline")["tracks"]
+        assert f"this viewer has all, {three[0]}" in viewer.json("/latest", 404)["error"]
         viewer.stop()
 
 

@@ -129,6 +129,14 @@ def test_derived_files_of_an_older_version_are_passed_over_and_then_rebuilt(stor
     assert reports.of(recording) == wanted
 
 
+def test_diff_takes_no_warm_up_from_a_recording_that_lacks_its_start(store):
+    whole, cut = record(store, noisy_segments(3)), record(store, noisy_segments(3))
+    assert pruning.carry_out(store, pruning.Cut(cut, 1, False, 0))
+    [network] = json.loads(run("diff", whole.id, cut.id, "--format", "json", "--store", store.path).stdout)["networks"]
+    ran, left = (reports.of(each)["networks"][0]["inferences"]["count"] for each in (whole, cut))
+    assert (network["inference"]["base_count"], network["inference"]["new_count"]) == (ran - ran // 10, left)
+
+
 def test_no_error_advises_removing_what_cannot_be_rebuilt(store, tmp_path):
     recording = record(store, noisy_segments(3))
     assert pruning.carry_out(store, pruning.Cut(recording, 1, False, 0))

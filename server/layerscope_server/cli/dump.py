@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING
 
 import click
 
+from layerscope_server.archive.location import Location
+from layerscope_server.cli import selecting
 from layerscope_server.cli.options import give_way_to, source_argument, store_option
-from layerscope_server.sources.finding import find_source
+from layerscope_server.sources.finding import find_one
 
 if TYPE_CHECKING:
     from layerscope_server.store.folder import Store
@@ -22,13 +24,15 @@ if TYPE_CHECKING:
     show_default=True,
     help="json is one object a line; raw is the capture's own bytes.",
 )
+@selecting.from_option
 @store_option
-def command(source: str, format_: str, store: "Store") -> None:
+def command(source: str, format_: str, archive: Location | None, store: "Store") -> None:
     """Show every packet and message, decoded.
 
-    SOURCE is a recording's id or the start of it, `latest` (the default), a capture file or a profile file.
+    SOURCE is a recording's id or the start of it, `latest` (the default), a capture or profile file, or terms
+    that match one recording.
     """
-    found = find_source(store, source)
+    found = find_one(store, source, archive, "a dump is of one stream")
     give_way_to(found)
     from layerscope_server.render.packets import json_lines, text_lines
     from layerscope_server.sources.opening import open_stream

@@ -10,9 +10,8 @@ from layerscope_server.archive.location import Location
 from layerscope_server.cli import selecting
 from layerscope_server.cli.options import give_way_to, output_option, source_argument, store_option
 from layerscope_server.cli.output import check_output, is_file, open_binary, opened, progress_bar, refuse_terminal, say
-from layerscope_server.errors import InputError
 from layerscope_server.exports import FORMATS, Outcome, export
-from layerscope_server.sources.finding import find_sources
+from layerscope_server.sources.finding import find_one
 from layerscope_server.text import plural
 
 if TYPE_CHECKING:
@@ -21,6 +20,10 @@ if TYPE_CHECKING:
     from layerscope_server.store.folder import Store
 
 _BINARY = ("perfetto", "otlp", "parquet")
+_WHY_ONE = (
+    "an export holds one, as each has its own clock; "
+    "for the spans of several, try: layerscope sql 'FROM spans' SOURCE -o spans.parquet"
+)
 
 
 @click.command("export")
@@ -50,12 +53,7 @@ def command(
         raise click.UsageError("--endpoint sends the format otlp, and writes no file.")
     if not endpoint and format_ in _BINARY:
         refuse_terminal(output, format_)
-    sources = find_sources(store, source, archive)
-    if sources[1:]:
-        raise InputError(
-            f"{source} is {len(sources):,} recordings, and an export holds one, as each has its own clock; "
-            f"for the spans of several, try: layerscope sql 'FROM spans' SOURCE -o spans.parquet"
-        )
+    sources = [find_one(store, source, archive, _WHY_ONE)]
     give_way_to(*sources)
     from layerscope_server.query.caveats import warnings
 

@@ -1,14 +1,13 @@
 """`layerscope fleet`"""
 
 import contextlib
-import functools
 from pathlib import Path
 
 import click
 
 from layerscope_server.archive.location import Location
 from layerscope_server.cli import selecting
-from layerscope_server.cli.options import archive_option, output_options
+from layerscope_server.cli.options import archive_option, collect_garbage_seldom, output_options
 from layerscope_server.cli.output import check_output, opened, progress_bar, write_answers
 
 
@@ -40,11 +39,10 @@ def command(
     """
     if cluster and not engine:
         raise click.UsageError("--cluster needs --engine.")
+    collect_garbage_seldom()
     from layerscope_server.fleet.compute import build_fleet_report
     from layerscope_server.fleet.outline import present
-    from layerscope_server.query import database
     from layerscope_server.query.clickhouse_engine import open_clickhouse
-    from layerscope_server.query.engine import OpenEngine
     from layerscope_server.sources.terms import Terms, check_key
 
     terms = Terms.parse(*selection)
@@ -52,15 +50,15 @@ def command(
     check_output(output)
     sources = terms.in_archive(archive)
     with opened(sources) as snapshots, progress_bar("Fetching") as progress, contextlib.ExitStack() as stack:
-        open_engine: OpenEngine = functools.partial(database.open_engine, progress)
-        if engine:
-            open_engine = stack.enter_context(open_clickhouse(sources[0].inventory.storage, engine, cluster)).session
+        storage = sources[0].inventory.storage
+        clickhouse = stack.enter_context(open_clickhouse(storage, engine, cluster)) if engine else None
         report = build_fleet_report(
             flags.selection(snapshots),
             flags.grouping(keys),
             archive=str(archive),
             terms=terms.text,
             exact=flags.exact(snapshots, format_),
-            open_engine=open_engine,
+            engine=clickhouse,
+            progress=progress,
         )
     write_answers([present(report)], format_, output)

@@ -1,6 +1,7 @@
 """The options and arguments that several commands share."""
 
 import contextlib
+import gc
 import importlib.util
 import os
 from collections.abc import Callable
@@ -67,6 +68,11 @@ def give_way_to(*sources: "Source") -> None:
     manifests = (source.manifest() for source in sources if isinstance(source, Recording))
     if any(manifest.ending is None and manifest.is_local for manifest in manifests):
         os.nice(max(0, NICENESS - os.nice(0)))
+
+
+def collect_garbage_seldom() -> None:
+    """Thousands of summaries make millions of objects and no circles. Searching them took a third of the time."""
+    gc.set_threshold(1_000_000)
 
 
 def combined(*decorators: Callable[[Any], Any]) -> Callable[[_Command], _Command]:

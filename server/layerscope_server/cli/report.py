@@ -8,7 +8,14 @@ import click
 
 from layerscope_server.archive.location import Location
 from layerscope_server.cli import selecting
-from layerscope_server.cli.options import combined, give_way_to, output_options, source_argument, store_option
+from layerscope_server.cli.options import (
+    collect_garbage_seldom,
+    combined,
+    give_way_to,
+    output_options,
+    source_argument,
+    store_option,
+)
 from layerscope_server.cli.output import check_output, open_text, opened, progress_bar, write_answers
 from layerscope_server.cli.selecting import Flags
 from layerscope_server.sources.finding import find_sources
@@ -34,6 +41,7 @@ def command(
 
     By default, it is of the latest recording. Several sources are added up into one report.
     """
+    collect_garbage_seldom()
     sources = find_sources(store, source, archive)
     give_way_to(*sources)
     check_output(output, sources)

@@ -9,12 +9,10 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from layerscope_protocol.addresses import ARMNN_SOCKET, DEFAULT_PORT
 from layerscope_server.errors import InputError
 from layerscope_server.logs import log
 
-DEFAULT_PORT = 7317
-# Arm NN passes the whole `sockaddr_un`, so the zeros are part of the name.
-ARMNN_SOCKET = b"\0gatord_namespace".ljust(108, b"\0")
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
 

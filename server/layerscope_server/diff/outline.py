@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from layerscope_server.diff.model import Change, Diff, NetworkDiff, Outcome, Source, Verdict
 from layerscope_server.render.answer import Answer
 from layerscope_server.render.sections import Cell, Section
-from layerscope_server.text import duration, plural
+from layerscope_server.text import a_few, duration, plural
 
-_NAMED_SOURCES = 3
 # So that a comment on a pull request stays short. JSON has them all.
 _MOST_ROWS, _CONTEXT_ROWS = 40, 10
 _VERDICTS = {Verdict.NO_CLEAR_CHANGE: "", Verdict.TOO_FEW: "too few"}
@@ -44,8 +43,7 @@ def _shortened(lines: list[str], everything: bool) -> list[str]:
 
 
 def _sources(sources: list[Source]) -> str:
-    more = f" and {len(sources) - _NAMED_SOURCES:,} more" if len(sources) > _NAMED_SOURCES else ""
-    return ", ".join(source.id for source in sources[:_NAMED_SOURCES]) + more
+    return a_few([source.id for source in sources])
 
 
 def _times(diff: Diff, network: NetworkDiff, everything: bool) -> Section:
@@ -66,11 +64,11 @@ def _times(diff: Diff, network: NetworkDiff, everything: bool) -> Section:
     ]
     if hidden:
         which = f"{sum(map(changed, hidden)) or 'none'} clearly changed"
-        lines.append(f"not shown: {plural(len(hidden), 'more layer')}, {which}; --all shows them")
+        lines.append(f"not shown: {plural(len(hidden), f'more {diff.by}')}, {which}; --all shows them")
     return Section(
         network.name if network.name == network.base_name else f"{network.name} (was {network.base_name})",
         lines,
-        labels=["Layer", "Verdict"],
+        labels=[diff.by.capitalize(), "Verdict"],
         figures=["Share", "Base", "New", "Change", f"{diff.confidence:.0%} interval"],
         rows=[_row(change, diff) for change in (whole, *shown, network.no_layer) if change],
     )

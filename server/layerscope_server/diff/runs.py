@@ -86,8 +86,9 @@ def read_run(selection: Selection, grouping: Grouping) -> Run:
     notes = list(about_the_stream(snapshot))
     with open_recording(snapshot) as recording:
         loss, everything = Loss.of([snapshot], recording.unknown_executions()), read_series(recording)
+        own_warmup = selection.warmup is None and snapshot.has_its_start
         usable = [
-            usable_inferences(series, selected_indexes(selection, recording, series), selection.warmup is None, notes)
+            usable_inferences(series, selected_indexes(selection, recording, series), own_warmup, notes)
             for series in everything
         ]
         layered = [indexes[series.layered[indexes]] for series, indexes in zip(everything, usable, strict=True)]

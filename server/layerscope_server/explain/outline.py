@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from layerscope_server.explain.model import Evidence, Explanation, Inference, NetworkExplanation, Reading
 from layerscope_server.render.answer import Answer
 from layerscope_server.render.sections import Cell, Section, closing
-from layerscope_server.text import duration, plural, signed
+from layerscope_server.text import a_few, duration, plural, signed
 
 _MOST_THREADS, _MOST_COUNTERS = 3, 6
 
@@ -15,9 +15,12 @@ def present(explanation: Explanation) -> Answer:
 
 
 def _sections(explanation: Explanation) -> Iterator[Section]:
-    facts = ", ".join([explanation.recording, *explanation.conditions])
+    recordings = list(dict.fromkeys(network.recording for network in explanation.networks))
+    several = len(recordings) > 1
+    facts = ", ".join([a_few(recordings) if several else explanation.recording, *explanation.conditions])
     yield Section(explanation.process or "unnamed process", [facts], opening=True)
-    for network in explanation.networks:
+    shown = [network for network in explanation.networks if network.shifts or network.inferences or not several]
+    for network in shown:
         alone = network.recording == explanation.recording
         yield Section(
             network.name if alone else f"{network.name} in {network.recording}", [_facts(network)], opening=True
@@ -26,6 +29,8 @@ def _sections(explanation: Explanation) -> Iterator[Section]:
             title = f"Shift to {'slower' if shift.change_percent > 0 else 'faster'} at inference {shift.number:,}"
             yield _evidence(title, shift, ["After", "Before", "Change"], "before")
         yield from map(inference_section, network.inferences)
+    if others := len(set(recordings) - {network.recording for network in shown}):
+        yield Section("", [f"Nothing as slow, and no lasting shift, is in {plural(others, 'other recording')}."])
     yield from closing(str(explanation.loss), explanation.notes)
 
 

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 
 from layerscope_server.fleet import caveats, model
 from layerscope_server.fleet.outliers import add_outliers
-from layerscope_server.query import database
 from layerscope_server.query.caveats import Loss
 from layerscope_server.query.durations import Times
-from layerscope_server.query.engine import OpenEngine
+from layerscope_server.query.engine import Engine
 from layerscope_server.query.grouping import Grouping
 from layerscope_server.query.measurements import Measurements
 from layerscope_server.query.measuring import measure
@@ -18,6 +17,7 @@ from layerscope_server.query.structures import Structures
 from layerscope_server.report.compute import named_spans, sent_notes
 from layerscope_server.report.networks import fill_network
 from layerscope_server.sources.terms import DEVICE, device_of
+from layerscope_server.store.captures import Progress, no_progress
 
 
 def build_fleet_report(
@@ -27,17 +27,18 @@ def build_fleet_report(
     archive: str,
     terms: str,
     exact: bool = True,
-    open_engine: OpenEngine = database.open_engine,
+    engine: Engine | None = None,
+    progress: Progress = no_progress,
 ) -> model.Report:
     """`archive` and `terms` are what the selection's sources were found by."""
     structures = Structures(merge=True)
-    measured = measure(selection, grouping, exact=exact, open_engine=open_engine, fleet=structures)
+    measured = measure(selection, grouping, exact=exact, engine=engine, fleet=structures, progress=progress)
 
     def by_device(devices: set[str]) -> Measurements:
         sources = (each for each in selection.sources if device_of(each) in devices)
         narrowed = dataclasses.replace(selection.of(*sources), network=None)
         apart = Grouping(keys=[*grouping.keys, DEVICE])
-        return measure(narrowed, apart, exact=exact, open_engine=open_engine, fleet=structures)
+        return measure(narrowed, apart, exact=exact, engine=engine, fleet=structures, progress=progress)
 
     networks = list(_networks(measured, grouping))
     add_outliers([(network, measured.cohorts[at].networks[network.id]) for at, network in networks], by_device)

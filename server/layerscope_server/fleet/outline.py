@@ -135,16 +135,18 @@ def _side_by_side(networks: list[Network], by: str) -> Section:
 
 def _outliers(title: str, networks: list[Network]) -> Iterator[Section]:
     found = [(network, outlier) for network in networks for outlier in network.outliers]
+    # A device may be in several groups, and is compared within each.
     compared = sum(network.devices_compared for network in networks)
+    among = "within the groups" if networks[1:] else f"of {compared:,} compared"
     if not found:
-        yield from [Section("", [f"No device is an outlier, of {compared:,} compared."])] * bool(compared)
+        yield from [Section("", [f"No device is an outlier, {among}."])] * bool(compared)
         return
     found.sort(key=lambda pair: -abs(math.log(max(pair[1].p50_ns, 1) / max(pair[1].usual_p50_ns, 1))))
     section = Section(f"Outliers of {title}", labels=["Device", *networks[0].group, "Layer"])
     section.figures = ["Inferences", "p50", "Usual", "Ratio", "Of that layer"]
     hidden = f", of which JSON has the other {len(found) - _MOST_OUTLIERS:,}" if found[_MOST_OUTLIERS:] else ""
     section.lines = [
-        f"{len(found):,} of {plural(compared, 'device')}{hidden}. "
+        f"{plural(len(found), 'outlier')} {among}{hidden}. "
         f"To see the first: layerscope report {shlex.quote(found[0][1].recording)}"
     ]
     for network, outlier in found[:_MOST_OUTLIERS]:

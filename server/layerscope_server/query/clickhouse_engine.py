@@ -81,11 +81,6 @@ class ClickHouse:
             self._credentials = storage.credentials() if embedded else []
             self._secrets += self._credentials
 
-    @contextlib.contextmanager
-    def session(self) -> Iterator["ClickHouse"]:
-        self._views.clear()
-        yield self
-
     def read(self, name: str, table: str, extents: Sequence[Extent]) -> None:
         """The files are named one by one: a pattern would also find those that have no commit."""
         keys, numbers = [], []
@@ -105,6 +100,8 @@ class ClickHouse:
 
     def define(self, name: str, query: str) -> None:
         self._views[name] = query
+
+    reuse = define
 
     def keep(self, name: str, query: str) -> None:
         names, rows = self._run(query)

@@ -56,6 +56,8 @@ class Database:
     def keep(self, name: str, query: str) -> None:
         self.execute(f"CREATE OR REPLACE TABLE {name} AS {query}")
 
+    reuse = keep
+
     def give(self, name: str, columns: Sequence[str], rows: Sequence[Sequence[int]]) -> None:
         lists = (f"unnest({_integers([row[at] for row in rows])}) AS {column}" for at, column in enumerate(columns))
         self.keep(name, f"SELECT {', '.join(lists)}")

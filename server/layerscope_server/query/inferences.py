@@ -41,8 +41,9 @@ def read_series(recording: OpenRecording, *, layered: bool = True) -> list[Infer
     """Of each network that has run, even one that was never described. `layered` takes a pass over every span."""
     found = recording.database.columns(_INFERENCES)
     with_layers = recording.database.columns(_LAYERED)["inference"] if layered else None
-    order = np.lexsort((found["id"], found["start_ns"], found["network"]))
-    found = {name: column[order] for name, column in found.items()}
+    if not _is_sorted(found["network"], found["start_ns"]):
+        order = np.lexsort((found["id"], found["start_ns"], found["network"]))
+        found = {name: column[order] for name, column in found.items()}
     runs = groups(found["network"])
     definitions, series = recording.definitions, []
     names = definitions.network_names(network for network, _ in runs)
@@ -52,6 +53,11 @@ def read_series(recording: OpenRecording, *, layered: bool = True) -> list[Infer
         layers = definitions.layers_of(network)
         series.append(InferenceSeries(network, names[network], layers, ids, starts, durations, *flags))
     return series
+
+
+def _is_sorted(networks: Array, starts: Array) -> bool:
+    """As one network on one thread is. Looking takes a twentieth of the time that sorting does."""
+    return bool((networks == networks[:1]).all() and (starts[1:] > starts[:-1]).all())
 
 
 def network_names(recording: OpenRecording) -> dict[int, str]:

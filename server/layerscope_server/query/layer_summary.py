@@ -18,7 +18,7 @@ from layerscope_server.store.compression import OPTIONS, zstd
 
 
 class Border(NamedTuple):
-    """What a later part needs to know of this one to find their seam."""
+    """What is kept of each part, also in a roll-up. A later part needs it to find their seam."""
 
     start: int
     end: int
@@ -28,6 +28,8 @@ class Border(NamedTuple):
     """The parents and inferences that its spans name, and that are not in it."""
     needs_from: int
     """The start of the earliest part that its seam reaches."""
+    inferences: list[tuple[int, int, int, int]]
+    """For each network: its id, how many, and the first and the last start. They tell which parts a warm-up is in."""
 
 
 class Seam(NamedTuple):

@@ -1,8 +1,10 @@
 """Answers "how long did everything take" for a selection. A recording is a fleet of one."""
 
-from layerscope_server.query import database
+import dataclasses
+
+from layerscope_server.query.database import Database, open_engine
 from layerscope_server.query.definitions import read_counters, read_definitions
-from layerscope_server.query.engine import Extent, OpenEngine
+from layerscope_server.query.engine import Engine, Extent
 from layerscope_server.query.grouping import CohortKey, Grouping, natural_order
 from layerscope_server.query.measurements import Cohort, Measurements, Member
 from layerscope_server.query.narrowing import narrow
@@ -14,6 +16,7 @@ from layerscope_server.query.tally import Samples
 from layerscope_server.query.tallying import define_subjects, read_spans
 from layerscope_server.query.views import Looseness
 from layerscope_server.sources.terms import device_of
+from layerscope_server.store.captures import Progress, no_progress
 
 
 def measure(
@@ -21,16 +24,29 @@ def measure(
     grouping: Grouping,
     *,
     exact: bool,
-    open_engine: OpenEngine = database.open_engine,
+    engine: Engine | None = None,
     fleet: Structures | None = None,
+    progress: Progress = no_progress,
 ) -> Measurements:
-    """With the structures of a `fleet`, inferences are also kept by device, and ids agree with its other answers."""
+    """Definitions and summaries are read in this process. So are spans, unless another `engine` is given.
+
+    With the structures of a `fleet`, inferences are also kept by device, and ids agree with its other answers.
+    """
+    with open_engine(progress) as local:
+        measurements = _measure(selection, grouping, local, engine or local, fleet)
+        if exact:
+            _make_exact(selection, measurements, engine or local)
+    return dataclasses.replace(measurements, exact=exact)
+
+
+def _measure(
+    selection: Selection, grouping: Grouping, local: Database, engine: Engine, fleet: Structures | None
+) -> Measurements:
     sources = selection.sources
     alone = len(sources) == 1 and not fleet
     structures = fleet or Structures(merge=len(sources) > 1)
-    with database.open_database() as local:
-        declared = read_definitions(local, sources)
-        declared_counters = read_counters(local, sources[0]) if alone else {}
+    declared = read_definitions(local, sources)
+    declared_counters = read_counters(local, sources[0]) if alone else {}
     keys, extents, definitions = [], [], []
     for snapshot, own in zip(sources, declared, strict=True):
         for key, parts in grouping.cohorts(snapshot):
@@ -42,7 +58,7 @@ def measure(
         key: Cohort(dict(zip(grouping.keys, key, strict=True))) for key in sorted(set(keys), key=natural_order)
     }
     members, counters = [], dict[int, Samples]()
-    for r, tally in enumerate(tally_each(selection, extents, definitions, open_engine, samples=alone)):
+    for r, tally in enumerate(tally_each(selection, extents, definitions, local, engine, samples=alone)):
         ran = {subject.network for subject in tally.durations if subject.is_inference}
         ids = structures.add(definitions[r], ran)
         counts = {network: each.count for network, each in tally.inferences().items()}
@@ -56,13 +72,10 @@ def measure(
     [wanted] = selection.networks([names])
     for cohort in cohorts.values():
         cohort.keep(wanted)
-    measurements = Measurements(list(cohorts.values()), members, names, counters, declared_counters, exact)
-    if exact:
-        _make_exact(selection, measurements, open_engine)
-    return measurements
+    return Measurements(list(cohorts.values()), members, names, counters, declared_counters, exact=False)
 
 
-def _make_exact(selection: Selection, measurements: Measurements, open_engine: OpenEngine) -> None:
+def _make_exact(selection: Selection, measurements: Measurements, engine: Engine) -> None:
     refinement = Refinement([pool for cohort in measurements.cohorts for pool in cohort.pools()])
     if not refinement.is_needed:
         return
@@ -71,8 +84,7 @@ def _make_exact(selection: Selection, measurements: Measurements, open_engine: O
     # Amending changes no duration. It only moves late spans into inferences, which matters if some are left out.
     narrowed = selection.by_time or selection.by_number or bool(selection.warmup)
     amended = narrowed and any(each.looseness.amended for each in members)
-    with open_engine() as engine:
-        read_spans(engine, extents, definitions, Looseness(amended, amended), samples=selection.by_time)
-        narrow(engine, selection, extents, samples=False)
-        define_subjects(engine, definitions)
-        refinement.run(engine)
+    read_spans(engine, extents, definitions, Looseness(amended, amended), samples=selection.by_time)
+    narrow(engine, selection, extents, samples=False)
+    define_subjects(engine, definitions)
+    refinement.run(engine)

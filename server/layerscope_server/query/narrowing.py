@@ -79,7 +79,7 @@ def narrow(
     bounds = [_bounds(selection, r, extent, origins.get(r, 0), networks is None) for r, extent in enumerate(extents)]
     engine.give("bounds", Bounds._fields, bounds)
     engine.give("wanted_networks", ["r", "id"], [(r, id_) for r, ids in enumerate(networks or ()) for id_ in ids])
-    (engine.keep if for_many_queries else engine.define)("judged", _JUDGED)
+    (engine.reuse if for_many_queries else engine.define)("judged", _JUDGED)
     if selection.by_number:  # What is in no inference is then wanted only while the chosen ones ran.
         periods = {r: (since, until) for r, since, until in engine.tuples(_CHOSEN_PERIODS)}
         for r, own in enumerate(bounds):
@@ -92,13 +92,14 @@ def narrow(
 
 
 def find_opening(engine: Engine, count: int) -> None:
-    """For `select_opening`: each network's first `count` inferences."""
+    """For `select_opening`: each network's first `count` inferences, and what is in them."""
     engine.keep("opening", f"SELECT r, id, number FROM inferences WHERE number <= {min(count, LATEST):d}")
+    engine.reuse("opening_spans", _OF_THE_OPENING)
 
 
 def select_opening(engine: Engine, first: int, last: int) -> None:
-    """Define `selected` as the inferences with these numbers, and what is in them. It reads few row groups."""
-    engine.define("selected", f"SELECT * FROM ({_OF_THE_OPENING}) WHERE number BETWEEN {first:d} AND {last:d}")
+    """Define `selected` as the inferences with these numbers, and what is in them."""
+    engine.define("selected", f"SELECT * FROM opening_spans WHERE number BETWEEN {first:d} AND {last:d}")
 
 
 def _bounds(selection: Selection, r: int, extent: Extent, origin: int, any_network: bool) -> Bounds:

@@ -10,12 +10,15 @@ from layerscope_server.query.engine import Extent
 from layerscope_server.query.layer_summary import Border, Seam
 from layerscope_server.query.tally import Tally
 from layerscope_server.query.tallying import tally_selected
-from layerscope_server.query.views import LOOSE, define_views
+from layerscope_server.query.views import INFERENCE, LOOSE, define_views
 
 _IDS = "SELECT coalesce(min(id), 0), coalesce(max(id), -1) FROM stored_spans"
+_INFERENCES = f"""
+    SELECT network, count(*), min(start_ns), max(start_ns) FROM stored_spans WHERE kind = {INFERENCE} GROUP BY network
+"""
 _ABSENT = """
-    SELECT named FROM (SELECT DISTINCT unnest([parent, inference]) AS named FROM stored_spans)
-    WHERE named != -1 EXCEPT SELECT id FROM stored_spans ORDER BY 1
+    WITH named AS MATERIALIZED (SELECT parent AS id FROM stored_spans UNION SELECT inference FROM stored_spans)
+    SELECT id FROM named WHERE id != -1 EXCEPT SELECT id FROM stored_spans SEMI JOIN named USING (id) ORDER BY id
 """
 _LOOK_UP = "SELECT r, id, inference, parent, network FROM nearby SEMI JOIN relatives USING (id)"
 # More spans than are needed do no harm: whatever lies on one side of the seam cancels out.
@@ -30,7 +33,7 @@ def border_of(database: Database, extent: Extent) -> Border:
     """Needs the extent's `stored_spans`."""
     [(lowest, highest)] = database.tuples(_IDS)
     absent = [id_ for (id_,) in database.tuples(_ABSENT)]
-    return Border(extent.start, extent.end, lowest, highest, absent, extent.start)
+    return Border(extent.start, extent.end, lowest, highest, absent, extent.start, database.tuples(_INFERENCES))
 
 
 def find_seam(
@@ -43,7 +46,7 @@ def find_seam(
         return None
     # The relatives of those parts' spans may lie further back still.
     since = max(min(each.needs_from for each in touched), earlier[0].start)
-    database.read("nearby", "spans", [_between(extent, since, extent.start), extent])
+    database.read("nearby", "spans", [extent.between(since, extent.start), extent])
     database.give("relatives", ["id"], [[id_] for id_ in relatives])
     database.keep("crossing", _CROSSING)
     database.define("stored_spans", _THREE_WAYS)
@@ -71,7 +74,7 @@ def _relatives(database: Database, extent: Extent, own: Border, earlier: Sequenc
     wanted, places = {*own.absent, *awaited}, _may_hold(earlier, own.absent) + [own] * bool(awaited)
     asked = set(wanted)
     while places:
-        database.read("nearby", "spans", [_between(extent, each.start, each.end) for each in places])
+        database.read("nearby", "spans", [extent.between(each.start, each.end) for each in places])
         database.give("relatives", ["id"], [[id_] for id_ in wanted])
         named = set()
         for r, id_, inference, parent, network in database.tuples(_LOOK_UP):
@@ -87,10 +90,3 @@ def _relatives(database: Database, extent: Extent, own: Border, earlier: Sequenc
 def _may_hold(borders: Sequence[Border], ids: Collection[int]) -> list[Border]:
     ordered = sorted(ids)
     return [b for b in borders if bisect.bisect_left(ordered, b.lowest_id) < bisect.bisect_right(ordered, b.highest_id)]
-
-
-def _between(extent: Extent, start: int, end: int) -> Extent:
-    """The parts of its recording between two offsets."""
-    parts = extent.snapshot.index.parts
-    first, last = (bisect.bisect_left(parts, offset, key=lambda part: part.start) for offset in (start, end))
-    return Extent(extent.snapshot, range(first, last))

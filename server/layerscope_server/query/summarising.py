@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from layerscope_server.query.database import open_engine
+from layerscope_server.query.database import Database
 from layerscope_server.query.definitions import Definitions
 from layerscope_server.query.engine import Extent
 from layerscope_server.query.layer_summary import Border, LayerSummary
@@ -59,11 +59,13 @@ def before_any_hole(cover: Cover) -> list[LayerSummary]:
     return summaries
 
 
-def filled(cover: Cover, definitions: Definitions) -> list[LayerSummary]:
+def filled(database: Database, cover: Cover, definitions: Definitions) -> list[LayerSummary]:
     """With a summary made, in memory, for each stretch that has none."""
     summaries: list[LayerSummary] = []
     for each in cover:
-        summaries.append(each if isinstance(each, LayerSummary) else summarise(each, definitions, borders(summaries)))
+        summaries.append(
+            summarise(database, each, definitions, borders(summaries)) if isinstance(each, Extent) else each
+        )
     return summaries
 
 
@@ -71,14 +73,13 @@ def borders(summaries: Sequence[LayerSummary]) -> list[Border]:
     return [border for summary in summaries for border in summary.borders]
 
 
-def summarise(extent: Extent, definitions: Definitions, earlier: Sequence[Border]) -> LayerSummary:
+def summarise(database: Database, extent: Extent, definitions: Definitions, earlier: Sequence[Border]) -> LayerSummary:
     """`earlier` are the borders of the parts before it. It gets one border, so only that of one part is saved."""
-    with open_engine() as database:
-        looseness = read_spans(database, [extent], [definitions], samples=True)
-        narrow(database, Selection([extent.snapshot]), [extent], samples=True)
-        [tally] = tally_selected(database, [definitions], looseness, samples=True)
-        border = border_of(database, extent)
-        seam = find_seam(database, extent, definitions, border, earlier)
+    looseness = read_spans(database, [extent], [definitions], samples=True)
+    narrow(database, Selection([extent.snapshot]), [extent], samples=True)
+    [tally] = tally_selected(database, [definitions], looseness, samples=True)
+    border = border_of(database, extent)
+    seam = find_seam(database, extent, definitions, border, earlier)
     unknown = any(subject.is_unknown_layer for subject in tally.durations)
     if seam:
         border = border._replace(needs_from=seam.needs_from)

@@ -1,13 +1,11 @@
 """Time by layer, for one recording or several."""
 
-import functools
 import math
 from collections.abc import Iterator
 
 from layerscope_protocol.labels import ARMNN_INFO, NODES_AWAITED
 from layerscope_server.query import caveats
 from layerscope_server.query.caveats import Loss
-from layerscope_server.query.database import open_engine
 from layerscope_server.query.durations import Times
 from layerscope_server.query.grouping import BY_LAYER, Grouping
 from layerscope_server.query.measurements import Cohort, Measurements
@@ -27,8 +25,7 @@ _NO_SAMPLES = Samples(0, 0, None, None, None, 0)
 def build_report(
     selection: Selection, grouping: Grouping = BY_LAYER, *, exact: bool = True, progress: Progress = no_progress
 ) -> model.Report:
-    measured = measure(selection, grouping, exact=exact, open_engine=functools.partial(open_engine, progress))
-    return report_of(selection, grouping, measured)
+    return report_of(selection, grouping, measure(selection, grouping, exact=exact, progress=progress))
 
 
 def report_of(selection: Selection, grouping: Grouping, measured: Measurements) -> model.Report:

@@ -25,7 +25,12 @@ def find_sources(store: "Store", text: str, archive: Location | None = None) -> 
         from layerscope_server.sources.terms import Terms
 
         terms = Terms.parse(text)
-        return list(terms.in_archive(archive) if archive else terms.in_store(store))
+        if not archive:
+            return list(terms.in_store(store))
+        try:
+            return list(terms.in_archive(archive))
+        except InputError as error:
+            raise InputError(f"{error}; with --from or LAYERSCOPE_ARCHIVE, terms do not search the store") from None
     sources: list[Source] = []
     for name in _names(text):
         if not name:
@@ -35,6 +40,14 @@ def find_sources(store: "Store", text: str, archive: Location | None = None) -> 
     if len({os.path.realpath(each) if isinstance(each, Path) else each for each in sources}) < len(sources):
         raise InputError(f"{text} names a recording more than once")
     return sources
+
+
+def find_one(store: "Store", text: str, archive: Location | None, why: str) -> Source:
+    """For a command that takes a single recording. `why` ends the message if `text` names more."""
+    first, *others = find_sources(store, text, archive)
+    if others:
+        raise InputError(f"{text} is {1 + len(others):,} recordings, and {why}")
+    return first
 
 
 def find_source(store: "Store", name: str) -> Source:

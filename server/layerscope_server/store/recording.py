@@ -1,6 +1,7 @@
 """One recording's folder, for any process to read while another writes it."""
 
 import contextlib
+import os
 import re
 import shutil
 from dataclasses import dataclass
@@ -76,7 +77,7 @@ class Recording:
 
     def segments(self, *suffixes: str) -> list[int]:
         """The offsets of the segments, or of those with one of `suffixes`."""
-        names = (_SEGMENT.fullmatch(path.name) for path in self.capture.iterdir())
+        names = (_SEGMENT.fullmatch(name) for name in os.listdir(self.capture))
         offsets, start = {int(name[1]) for name in names if name and name[2] in (suffixes or SUFFIXES)}, self.start
         return sorted(offset for offset in offsets if offset >= start)
 
@@ -100,12 +101,11 @@ class Recording:
 
     def parts(self) -> list[Part]:
         """The parts that follow one another from the start of the capture."""
-        names = (PART.fullmatch(path.name) for path in self.index.glob("*"))
-        ends = {int(name[1]): int(name[2]) for name in names if name and int(name[3] or 1) == INDEX_VERSION}
+        names = map(PART.fullmatch, _names_in(index := self.index))
+        found = {int(name[1]): name for name in names if name and int(name[3] or 1) == INDEX_VERSION}
         parts, start = [], self.start
-        while (end := ends.pop(start, None)) is not None:
-            parts.append(Part(self.part_path(start, end), start, end))
-            start = end
+        while name := found.pop(start, None):
+            parts.append(Part(index / name[0], start, start := int(name[2])))
         return parts
 
     def unindexed(self, parts: list[Part]) -> list[int]:
@@ -115,12 +115,12 @@ class Recording:
     def layer_summary_path(self, start: int, end: int) -> Path:
         return self.index / "layers" / f"{start:016d}-{end:016d}.v{LAYER_SUMMARY_VERSION}.zst"
 
-    def layer_summaries(self) -> dict[int, list[Path]]:
-        """By the offset at which they start, the longest first."""
-        found: dict[int, list[Path]] = {}
-        for path in sorted(self.index.glob("layers/*"), key=str, reverse=True):
-            if (name := _LAYER_SUMMARY.fullmatch(path.name)) and int(name[3]) == LAYER_SUMMARY_VERSION:
-                found.setdefault(int(name[1]), []).append(path)
+    def layer_summaries(self) -> dict[int, list[int]]:
+        """The ends of those that start at each offset, the longest first."""
+        found: dict[int, list[int]] = {}
+        for name in map(_LAYER_SUMMARY.fullmatch, sorted(_names_in(self.index / "layers"), reverse=True)):
+            if name and int(name[3]) == LAYER_SUMMARY_VERSION:
+                found.setdefault(int(name[1]), []).append(int(name[2]))
         return found
 
     def remove_outdated(self) -> None:
@@ -157,3 +157,11 @@ class Recording:
             with contextlib.suppress(FileNotFoundError):
                 total += path.stat().st_size
         return total
+
+
+def _names_in(folder: Path) -> list[str]:
+    """A long recording has thousands, and making a `Path` of each would be most of a refresh."""
+    try:
+        return os.listdir(folder)
+    except FileNotFoundError:
+        return []

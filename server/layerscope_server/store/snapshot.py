@@ -63,12 +63,13 @@ class LocalIndex:
         return self.table(name, -1)
 
     def layer_summaries(self, part: int) -> Iterator[bytes]:
-        for path in self._layer_summaries.get(self.parts[part].start, ()):
+        for end in self._layer_summaries.get(start := self.parts[part].start, ()):
+            assert self.recording
             with contextlib.suppress(FileNotFoundError):  # pruned just now
-                yield path.read_bytes()
+                yield self.recording.layer_summary_path(start, end).read_bytes()
 
     @functools.cached_property
-    def _layer_summaries(self) -> dict[int, list[Path]]:
+    def _layer_summaries(self) -> dict[int, list[int]]:
         return self.recording.layer_summaries() if self.recording else {}
 
     def unreadable(self, cause: str) -> InputError:

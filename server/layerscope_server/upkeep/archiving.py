@@ -11,7 +11,7 @@ from layerscope_server.archive.reader import Archived, ArchivedIndex
 from layerscope_server.archive.storage import Storage
 from layerscope_server.archive.writer import Archiver, Sent
 from layerscope_server.query import summarising
-from layerscope_server.query.database import open_database
+from layerscope_server.query.database import open_engine
 from layerscope_server.query.definitions import read_definitions
 from layerscope_server.query.engine import Extent
 from layerscope_server.query.layer_summary import Border, LayerSummary, merge
@@ -39,7 +39,7 @@ def send(archiver: Archiver, recording: Recording, most: float = math.inf) -> Se
 def summarise_archived(source: Archived) -> int:
     """Add the summaries that an archived recording lacks, from its spans. Gives how many pieces got one."""
     storage, pieces, made = source.inventory.storage, source.entry.pieces, 0
-    with open_sources([source]) as [snapshot], open_database() as database:
+    with open_sources([source]) as [snapshot], open_engine() as database:
         if snapshot.missing_spans:  # its summaries would not be used
             return 0
         [definitions] = read_definitions(database, [snapshot])
@@ -49,7 +49,7 @@ def summarise_archived(source: Archived) -> int:
                 borders += each.borders
                 continue
             for part in each.parts:
-                summary = summarising.summarise(Extent(snapshot, range(part, part + 1)), definitions, borders)
+                summary = summarising.summarise(database, Extent(snapshot, range(part, part + 1)), definitions, borders)
                 storage.put(pieces[part].layer_summary, io.BytesIO(summary.encode()))
                 borders += summary.borders
                 made += 1

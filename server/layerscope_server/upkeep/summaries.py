@@ -33,26 +33,25 @@ def _is_large(recording: Recording, parts: list[Part]) -> bool:
 def _save_next(recording: Recording, parts: list[Part], live: bool) -> bool:
     # DuckDB is loaded late, as most runs of `record` never need it here.
     from layerscope_server.query import summarising
-    from layerscope_server.query.database import open_database
+    from layerscope_server.query.database import open_engine
     from layerscope_server.query.definitions import read_definitions
     from layerscope_server.query.engine import Extent
     from layerscope_server.query.layer_summary import merge
 
     snapshot = indexed_snapshot(recording, parts)
-    with open_database() as database:
+    with open_engine() as database:
         [definitions] = read_definitions(database, [snapshot])
-    # While definitions may still come, summaries that they have put out of date are left as they are.
-    cover = summarising.find_cover(Extent.whole(snapshot), None if live else definitions)
-    saved = summarising.before_any_hole(cover)
-    runs = (list(run) for _, run in itertools.groupby(saved, lambda each: len(each.borders)))
-    if equals := next((run for run in runs if len(run) >= _FAN_IN), None):
-        summary = merge(equals[:_FAN_IN])
-    elif (place := len(summarising.borders(saved))) < len(parts):
-        summary = summarising.summarise(
-            Extent(snapshot, range(place, place + 1)), definitions, summarising.borders(saved)
-        )
-    else:
-        return False
+        # While definitions may still come, summaries that they have put out of date are left as they are.
+        cover = summarising.find_cover(Extent.whole(snapshot), None if live else definitions)
+        saved = summarising.before_any_hole(cover)
+        borders = summarising.borders(saved)
+        runs = (list(run) for _, run in itertools.groupby(saved, lambda each: len(each.borders)))
+        if equals := next((run for run in runs if len(run) >= _FAN_IN), None):
+            summary = merge(equals[:_FAN_IN])
+        elif (place := len(borders)) < len(parts):
+            summary = summarising.summarise(database, Extent(snapshot, range(place, place + 1)), definitions, borders)
+        else:
+            return False
     path = recording.layer_summary_path(summary.start, summary.end)
     path.parent.mkdir(exist_ok=True)
     with replacing(path, durably=False) as draft:  # it has a checksum, and is made again if that fails

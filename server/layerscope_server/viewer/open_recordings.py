@@ -11,8 +11,9 @@ from pathlib import Path
 from layerscope_server.errors import InputError
 from layerscope_server.query.selection import Selection
 from layerscope_server.store.folder import LATEST, Store
-from layerscope_server.store.recording import Recording
+from layerscope_server.store.recording import OPEN, Recording
 from layerscope_server.store.snapshot import open_snapshot
+from layerscope_server.text import a_few
 from layerscope_server.viewer.messages import FILE, MERGED
 from layerscope_server.viewer.pages import Pages, open_pages
 
@@ -54,7 +55,8 @@ class OpenRecordings:
             except InputError:
                 if any(name == LATEST or each.id.startswith(name) for each in self.store.recordings()):
                     raise  # it is there, but cannot be told from others
-        raise NotFoundError(f"there is no recording {name!r}; it may have been removed")
+            raise NotFoundError(f"there is no recording {name!r}; it may have been removed")
+        raise NotFoundError(f"there is no recording {name!r} here; this viewer has {a_few(list(self.selections))}")
 
     @contextlib.contextmanager
     def pages(self, name: str, *, fresh: bool = False) -> Iterator[Pages]:
@@ -116,7 +118,8 @@ def _by_name(selection: Selection) -> dict[str, Selection]:
 def version_of(recording: Recording) -> object:
     """Changes whenever a snapshot would."""
     try:
-        sizes = {path.name: path.stat().st_size for path in recording.capture.iterdir()}
+        growing = [recording.segment_path(offset, OPEN).stat().st_size for offset in recording.segments(OPEN)]
+        folders = [path.stat().st_mtime_ns for path in (recording.capture, recording.index) if path.exists()]
     except FileNotFoundError:  # a segment was sealed just now
         return object()
-    return recording.manifest(), sizes, recording.parts()
+    return recording.manifest(), growing, folders
