@@ -1,4 +1,4 @@
-"""The figures of docs/regressions.md and docs/explain.md: error rates, time and memory, and repeats of Arm NN."""
+"""`diff` and `explain`: error rates, time and memory, and repeats of Arm NN."""
 
 import contextlib
 import dataclasses

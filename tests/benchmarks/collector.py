@@ -1,4 +1,4 @@
-"""The figures of docs/performance.md: ingest rates, memory, index size, report time, and loss."""
+"""Ingest rates, memory, index size, report time, and loss."""
 
 import contextlib
 import json

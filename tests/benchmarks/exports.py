@@ -1,4 +1,4 @@
-"""The figures of docs/exports.md and docs/top.md: export rates and memory, and what `top` costs."""
+"""Export rates and memory, and what `top` costs."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""The figures of docs/viewer.md: first views, zooms, response sizes, live updates, and loss from Arm NN.
+"""The viewer's first views, zooms, response sizes, live updates, and loss from Arm NN.
 
 VIEWER_STORE names a store whose latest recording is to be used, in place of a new one of 10 million spans.
 """

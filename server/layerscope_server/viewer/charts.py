@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from layerscope_server.query.database import Database
-from layerscope_server.query.durations import PERCENTS, Array, Durations, edges_of
+from layerscope_server.query.durations import PERCENTS, Array, Durations, edges_of, rank_of
 from layerscope_server.query.inferences import groups, percentile
 from layerscope_server.viewer.numbering import Charted
 
@@ -41,9 +41,9 @@ def latency(inferences: Charted, window: Window) -> dict[str, Any]:
     start, end = window.start - window.origin, window.end - window.origin
     if not (inside := (inferences.starts >= start) & (inferences.starts <= end)).all():
         inferences = inferences.take(inside)
-    durations, count = inferences.durations, len(inferences.numbers)
+    ordered, count = np.sort(inferences.durations), len(inferences.numbers)
     figures = {"min_ns": 0, **{f"p{percent}_ns": percent for percent in PERCENTS}, "max_ns": 100}
-    spread = {name: percentile(durations, percent) if count else 0 for name, percent in figures.items()}
+    spread = {name: int(ordered[rank_of(percent, count) - 1]) if count else 0 for name, percent in figures.items()}
     if count <= window.columns:
         columns = np.arange(count)
     else:
@@ -53,7 +53,7 @@ def latency(inferences: Charted, window: Window) -> dict[str, Any]:
         "count": count,
         "failed": int(inferences.failed.sum()),
         "points": sorted(points, key=lambda point: point["start_ns"]),
-        "histogram": _histogram(durations, spread["min_ns"], max(spread["max_ns"], spread["min_ns"] + 1)),
+        "histogram": _histogram(ordered, spread["min_ns"], max(spread["max_ns"], spread["min_ns"] + 1)),
     }
 
 
@@ -70,10 +70,10 @@ def _point(column: Charted) -> dict[str, int]:
     }
 
 
-def _histogram(durations: Array, low: int, high: int) -> dict[str, Any]:
+def _histogram(ordered: Array, low: int, high: int) -> dict[str, Any]:
     logarithmic = high > _LOGARITHMIC_FROM * low > 0
-    shares = np.log(durations / low) / math.log(high / low) if logarithmic else (durations - low) / (high - low)
-    counts = np.bincount(np.minimum(shares * _BINS, _BINS - 1).astype(np.int64), minlength=_BINS)
+    edges = (np.geomspace if logarithmic else np.linspace)(low, high, _BINS + 1)[1:-1]
+    counts = np.diff(ordered.searchsorted(np.ceil(edges).astype(np.int64)), prepend=0, append=len(ordered))
     return {"low_ns": low, "high_ns": high, "logarithmic": logarithmic, "counts": counts.tolist()}
 
 

@@ -54,8 +54,11 @@ class Run(NamedTuple):
             indexes = indexes[np.searchsorted(indexes, warmup) :]
         if layered:
             indexes = indexes[series.layered[indexes]]
-        starts = series.starts[indexes] + self.shift_ns
-        return Charted(indexes + self.numbers_before + 1, starts, series.durations[indexes], series.failed[indexes])
+        # A slice copies nothing, and there may be millions.
+        unbroken = len(indexes) and indexes[-1] - indexes[0] + 1 == len(indexes)
+        rows = slice(indexes[0], indexes[-1] + 1) if unbroken else indexes
+        numbers = indexes + (self.numbers_before + 1)
+        return Charted(numbers, series.starts[rows] + self.shift_ns, series.durations[rows], series.failed[rows])
 
 
 class Numbering:
