@@ -9,8 +9,10 @@ BIN := .venv/bin
 demo: setup
 	@$(BIN)/layerscope demo
 
+# Most tests wait on sockets and processes, so more run side by side than a small machine has cores.
 test: setup
-	$(BIN)/pytest $(ARGS)
+	@$(BIN)/python -m compileall -q protocol client server
+	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -109,8 +109,10 @@ def build_armnn_driver():
     source, driver = ROOT / "tests/data/armnn_driver.cpp", ROOT / ".cache/armnn_driver"
     if not driver.exists() or driver.stat().st_mtime < source.stat().st_mtime:
         driver.parent.mkdir(exist_ok=True)
-        command = ["g++", "-std=c++17", "-O2", "-w", source, "-o", driver, "-larmnn", "-pthread"]
+        draft = driver.with_suffix(f".{os.getpid()}")  # other tests may be building it too
+        command = ["g++", "-std=c++17", "-O2", "-w", source, "-o", draft, "-larmnn", "-pthread"]
         subprocess.run(command, check=True, capture_output=True)
+        draft.rename(driver)
     return str(driver)
 
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from layerscope_server.logs import logging_to_stderr
+from layerscope_server.start_up import leave_pandas_out
 
 
 @contextlib.contextmanager
@@ -18,6 +19,7 @@ def child_process() -> Iterator[tuple[dict[str, Any], "queue.SimpleQueue[str | N
 
     The last line is None: the collector has finished, or has been killed.
     """
+    leave_pandas_out()
     # A service manager signals every process at once, but it is the collector that says when to stop.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # it logs from a background process group

@@ -80,25 +80,25 @@ def report(folder):
 
 
 def viewer(folder):
-    """From a cold start, until the overview has its latency figures and its layer table."""
+    """From a cold start, until the overview has its latency figures and its layer table, and until its chart too."""
 
     def first_view(page_name, *arguments):
         with Viewer(*arguments) as served, contextlib.closing(browser.new_page()) as page:
-            began = time.perf_counter()
+            began, took = time.perf_counter(), []
             page.goto(f"{served.url}#/r/{page_name}", wait_until="commit")
-            page.wait_for_function("() => document.querySelector('.page:has(.figure) .share')")
-            took = time.perf_counter() - began
+            for selector in ".page:has(.figure) .share", ".page:has(.figure a) .share":
+                page.wait_for_function("(selector) => document.querySelector(selector)", arg=selector)
+                took.append(time.perf_counter() - began)
             settle(page)
             served.stop()
         return took
 
     store = long_store()
     with chromium() as browser:
-        small = min(first_view("file", small_file(folder)) for _ in range(3))
-        large = min(first_view("latest", "--store", store) for _ in range(3))
-    print(
-        f"The first view: {small:.2f} s for the small file, {large:.2f} s for 100 million spans: {large / small:.2f}x"
-    )
+        small = min(first_view("file", small_file(folder)) for _ in range(5))
+        large = min(first_view("latest", "--store", store) for _ in range(5))
+    for what, few, many in zip(("The first view", "With its chart"), small, large, strict=True):
+        print(f"{what}: {few:.2f} s for the small file, {many:.2f} s for 100 million spans: {many / few:.2f}x")
 
 
 def live(folder):

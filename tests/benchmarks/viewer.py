@@ -36,7 +36,7 @@ _PRESS = """async ([selector, key, times]) => {
 }"""
 # Each page's path, what is there once it is drawn, and the chart to zoom.
 _PAGES = {
-    "overview": ("", ".page:has(.figure) .share", ".latency canvas"),
+    "overview": ("", ".page:has(.figure a) .share", ".latency canvas"),
     "graph": ("/graph", ".node", None),
     "timeline": ("/timeline", ".flame canvas[style]", ".flame canvas"),
     "inference": ("/inference", ".prose p", None),

@@ -87,7 +87,7 @@ def test_import_list_report_dump_and_rm(tmp_path):
     [
         (["report"], "there are no recordings"),
         (["report", "absent.bin"], "absent.bin: No such file"),
-        (["dump", "."], "Is a directory"),
+        (["dump", "."], "a dump is of one stream"),
         (["report", os.devnull], "is empty"),
         (["report", __file__], "is not a capture, an Arm NN profile or an ONNX Runtime profile"),
         (["import", __file__], "is not a capture"),

@@ -10,6 +10,7 @@ import click
 
 from layerscope_server.cli.options import SERVER_EXTRA
 from layerscope_server.errors import InputError
+from layerscope_server.start_up import leave_pandas_out
 from layerscope_server.text import printable
 
 _COMMANDS = (
@@ -76,6 +77,7 @@ def _name_environment_variables() -> None:
 
 
 def main() -> None:
+    leave_pandas_out()
     _name_environment_variables()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -89,6 +89,7 @@ interface Finding {
   layers: string[];
 }
 interface Profile extends Paged<Ranked> {
+  inferences: Times;
   load_ns: number;
   findings: Finding[];
   loss: string;

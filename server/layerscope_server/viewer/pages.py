@@ -78,6 +78,7 @@ class Pages:
         row = functools.partial(_row, titles=found.titles(), order=_run_order(measured))
         findings = (dataclasses.asdict(f) | {"layers": f.layers[:_MOST_LINKS]} for f in found.findings)
         return page(ranking(found), offset, shape=row) | {
+            "inferences": dataclasses.asdict(found.inferences),
             "load_ns": found.load_ns,
             "findings": list(findings),
             "loss": str(report.loss),

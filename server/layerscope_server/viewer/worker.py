@@ -17,6 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from layerscope_server.errors import InputError
 from layerscope_server.priority import run_only_when_idle
+from layerscope_server.start_up import leave_pandas_out
 from layerscope_server.store.folder import Store
 from layerscope_server.viewer.answers import Answers
 from layerscope_server.viewer.messages import Question
@@ -43,6 +44,7 @@ class _Threads:
 
 
 def main() -> None:
+    leave_pandas_out()
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a service manager signals every process at once
     replies, replying = os.fdopen(os.dup(1), "wb"), threading.Lock()
     os.dup2(2, 1)  # a library may print

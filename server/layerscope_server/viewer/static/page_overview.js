@@ -18,7 +18,7 @@ export function overviewPage(context) {
   const axis = Axis.inUrl(context);
   const [counters, layers] = [new Counters(context, axis), new LayerTable(context)];
   const [warnings, findings] = [h("div", { class: "notices" }), h("div", { class: "notices" })];
-  const spans = spanTable();
+  const [spans, figures] = [spanTable(), h("dl", { class: "figures" })];
   const spanCard = card("Named spans", [], spans.element);
   spanCard.hidden = true;
   const report = context.feed(
@@ -35,6 +35,8 @@ export function overviewPage(context) {
       if (profile.percentiles === "approximate" && !embedded)
         warnings.lastElementChild?.append(" ", h("a", { href: changed({ percentiles: "exact" }) }, "Make them exact"));
       fill(findings, ...profile.findings.map((finding) => notice("finding", finding.text)));
+      // The chart reads every inference, which takes longer. Its own figures then replace these.
+      if (axis.whole && !figures.childElementCount) fill(figures, ...latencyFigures("Inferences", profile.inferences));
       layers.show(profile);
       counters.show(profile.counters.rows);
       spans.show(profile.spans.rows);
@@ -46,7 +48,7 @@ export function overviewPage(context) {
   const failure = !context.network && report.status;
   return [
     warnings,
-    latencyCard(context, axis, counters.strips),
+    latencyCard(context, axis, figures, counters.strips),
     findings,
     layers.element,
     failure,
@@ -55,27 +57,32 @@ export function overviewPage(context) {
   ];
 }
 
-/** @param {Context} context @param {Axis} axis @param {HTMLElement} strips */
-function latencyCard(context, axis, strips) {
+/** @param {string} counted @param {Latency | Times} times @param {string} [slowest] is a link to that inference */
+function latencyFigures(counted, times, slowest) {
+  const spread = { Min: times.min_ns, p50: times.p50_ns, p95: times.p95_ns, p99: times.p99_ns };
+  const longest = duration(times.max_ns);
+  return [
+    figure(counted, count(times.count)),
+    ...Object.entries(spread).map(([label, ns]) => times.count > 0 && figure(label, duration(ns))),
+    times.count > 0 &&
+      figure("Max", slowest ? h("a", { href: slowest, title: "Open it", "data-key": "max" }, longest) : longest),
+    times.failed > 0 && figure("Failed", count(times.failed)),
+  ];
+}
+
+/** @param {Context} context @param {Axis} axis @param {HTMLElement} figures @param {HTMLElement} strips */
+function latencyCard(context, axis, figures, strips) {
   if (!context.inferences) {
     const advice = context.live ? "They appear here as they finish." : "This recording has none that finished.";
     return card("Latency", [], empty(context.live ? "No inferences yet" : "No inferences", advice), strips);
   }
-  const [chart, figures] = [new LatencyChart(context, axis), h("dl", { class: "figures" })];
+  const chart = new LatencyChart(context, axis);
   const feed = context.feed(
     () => context.get("latency", { network: context.network, warmup: context.warmup, ...axis.query(chart.columns) }),
     (/** @type {Latency} */ latency) => {
       chart.show(latency);
-      const times = { Min: latency.min_ns, p50: latency.p50_ns, p95: latency.p95_ns, p99: latency.p99_ns };
-      const href = context.link("inference", { number: chart.slowest?.number });
-      fill(
-        figures,
-        figure(axis.whole || embedded ? "Inferences" : "Inferences in view", count(latency.count)),
-        ...Object.entries(times).map(([label, ns]) => latency.count > 0 && figure(label, duration(ns))),
-        latency.count > 0 &&
-          figure("Max", h("a", { href, title: "Open it", "data-key": "max" }, duration(latency.max_ns))),
-        latency.failed > 0 && figure("Failed", count(latency.failed)),
-      );
+      const counted = axis.whole || embedded ? "Inferences" : "Inferences in view";
+      fill(figures, ...latencyFigures(counted, latency, context.link("inference", { number: chart.slowest?.number })));
     },
   );
   const reset = button("Reset zoom", () => axis.reset());
