@@ -132,6 +132,9 @@ def test_cuts_at_random_lose_and_double_nothing(connect, collector, queue_bytes)
                 if peer.ended or not peer.read(dice.randrange(1, queue_bytes // 4)):
                     break
                 durable = len(peer.data) if peer.heartbeats > beats else durable
+            # A client that has nothing more to deliver need not come back after a cut.
+            while not peer.ended and tally(bytes(peer.data))[0] == 100 * inferences:
+                assert peer.read()
             if peer.ended:
                 break
             peer.reset()

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+import layerscope
 from tests import reports
 from tests.fleet.fleets import record, segments, steady
 from tests.planted import explained
@@ -32,6 +33,19 @@ def test_a_report_adds_recordings_up(store, three):
     assert (listed["recording"]["sources"], network["inferences"]["count"]) == (three[:2], 78)
     assert reports.layers(listed)["conv"] == 39 * 3000
     assert "model is v3, v4" in run("report", "model=v9", "--store", store.path, status=2).stderr
+
+
+def test_an_id_is_the_first_recordings_in_every_command(store, tmp_path):
+    paths = [tmp_path / f"{name}.bin" for name in ("first", "second")]
+    for path in paths:
+        with layerscope.connect(path) as client:
+            network = client.network(path.stem)
+            for number in range(12):
+                network.record(100 * number, 100 * number + 50)
+    both = ",".join(map(str, paths))
+    for command in ["report", both], ["explain", both], ["diff", both, both]:
+        answer = json.loads(run(*command, "--network", 1, "--format", "json").stdout)
+        assert [network["name"] for network in answer["networks"]] == ["first"]
 
 
 def test_terms_that_search_an_archive_say_why(store, three, tmp_path):

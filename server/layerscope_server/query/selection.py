@@ -63,7 +63,10 @@ class Selection:
         return max(self.first or 1, warmup + 1), self.last
 
     def networks(self, names: Sequence[Mapping[int, str]]) -> list[set[int]]:
-        """The chosen ids among each recording's `names`. Where an id is unknown, its name elsewhere stands in."""
+        """The chosen ids among each recording's `names`.
+
+        Every stream counts its ids from 1. So an id is the first recording's that has it, and the others go by its name.
+        """
         wanted = self.network
         if wanted is None:
             return [set(own) for own in names]
@@ -74,9 +77,8 @@ class Selection:
         meant = next((own[id_] for own, ids in zip(names, by_id, strict=True) for id_ in ids), None)
         if meant is None:
             raise InputError(f"there is no network {str(wanted)!r}; {_choices(names)}")
-        return [
-            ids or {id_ for id_, name in own.items() if name == meant} for own, ids in zip(names, by_id, strict=True)
-        ]
+        namesakes = [{id_ for id_, name in own.items() if name == meant} for own in names]
+        return [alike & ids or alike for alike, ids in zip(namesakes, by_id, strict=True)]
 
     def describe(self) -> list[str]:
         """Its conditions, other than the network and the warm-up, as phrases."""

@@ -117,12 +117,13 @@ class Terms:
         return self.in_inventory(Inventory(open_storage(location)))
 
     def in_inventory(self, inventory: Inventory) -> list[Archived]:
-        """Lists only the days that are wanted, and reads one commit of each recording that ran on them."""
+        """Lists only the days that are wanted, and reads one commit of each recording that ran on them. Oldest first."""
         inventory.check()
         dates = list(filter(self._allows_date, inventory.dates()))
         entries = inventory.entries(inventory.pieces(dates), lambda name: self._allows(RECORDING, name))
         others, location = self.patterns.keys() - {RECORDING}, inventory.storage.location
         if found := [entry for entry in entries if all(self._allows(key, value_of(entry, key)) for key in others)]:
+            found.sort(key=lambda entry: entry.manifest.started_unix_ns)
             return [Archived.of(inventory, entry, by_date=bool(self.dates)) for entry in found]
         if not self.text:
             raise InputError(f"there are no recordings in {location}")

@@ -154,7 +154,9 @@ class Pages:
         alone = dataclasses.replace(self.selection.of(snapshot), network=run.series.network, warmup=warmup)
         answer = explanation_json(explain(alone, inference=index + 1))
         if self.selection.sources[1:]:
-            answer["lines"].append(f"It is inference {index + 1:,} of {snapshot.id}, whose own numbers are used here.")
+            answer["lines"].append(
+                f"It is inference {index + 1:,} of {snapshot.id}, and is set against that recording's own median here."
+            )
         return answer
 
     def diff(self, base: "Pages", warmup: int | None = None, offset: int = 0) -> Json:

@@ -2,7 +2,7 @@
 
 import { embedded, get, getAll } from "./api.js";
 import { Feed } from "./feed.js";
-import { link, setting } from "./route.js";
+import { lasting, link, setting } from "./route.js";
 
 export class Context {
   /** @type {((ended: boolean) => void)[]} */
@@ -81,8 +81,7 @@ export class Context {
 
   /** @param {string} page @param {Query} settings */
   link(page, settings = {}) {
-    const kept = Object.fromEntries(["network", "warmup", "percentiles"].map((name) => [name, setting(name)]));
-    return link(this.id, page, { ...kept, ...settings });
+    return link(this.id, page, { network: setting("network"), ...lasting(), ...settings });
   }
 
   /** The inferences that an offline report holds. Null means all. */

@@ -1,7 +1,7 @@
 // The keys that work on every page, the list of all keys, and the theme.
 
 import { h } from "./dom.js";
-import { go, link } from "./route.js";
+import { go, lasting, link } from "./route.js";
 import { dialog } from "./widgets.js";
 
 const KEYS = [
@@ -70,7 +70,7 @@ export function start() {
     if (/^[1-9]$/.test(key)) find(`.tabs nav a:nth-child(${key})`)?.click();
     else if (key === "/") find("input[type=search]")?.focus();
     else if (key === "j") find("tbody tr")?.focus();
-    else if (key === "r") go(link(""));
+    else if (key === "r") go(link("", "", lasting()));
     else if (key === "t") switchTheme();
     else if (key === "?") showKeys();
     else return;

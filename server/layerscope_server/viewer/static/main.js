@@ -5,11 +5,11 @@ import { fill, h, svg } from "./dom.js";
 import { showKeys, start, switchTheme } from "./keys.js";
 import { recordingsPage } from "./page_recordings.js";
 import { recordingPage } from "./recording.js";
-import { current, link } from "./route.js";
+import { current, lasting, link } from "./route.js";
 import { signInPage } from "./sign_in.js";
 import { button, hideTip } from "./widgets.js";
 
-const main = h("main");
+const [main, toList] = [h("main"), h("a", {}, "Recordings")];
 let life = new AbortController();
 
 function leave() {
@@ -22,6 +22,7 @@ function leave() {
 function show() {
   leave();
   const { recording, page } = current();
+  toList.href = link("", "", lasting());
   document.title = "Recordings · layerscope";
   fill(
     main,
@@ -45,7 +46,7 @@ document.body.append(
     "header",
     { class: "top" },
     h("a", { class: "brand", href: link("") }, logo, "layerscope"),
-    h("a", { href: link("") }, "Recordings"),
+    toList,
     h("span", { class: "spacer" }),
     embedded && h("span", { class: "muted" }, "Offline report"),
     button("Theme", switchTheme),

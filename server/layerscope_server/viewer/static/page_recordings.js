@@ -4,7 +4,7 @@ import { embedded, get } from "./api.js";
 import { fill, h } from "./dom.js";
 import { Feed } from "./feed.js";
 import { amount, count, date, matches, plural, processName } from "./format.js";
-import { changed, go, link, remember, setting } from "./route.js";
+import { changed, go, lasting, link, remember, setting } from "./route.js";
 import { Table, numbers } from "./table.js";
 import { badge, card, chips, empty, notice, searchBox } from "./widgets.js";
 
@@ -87,5 +87,5 @@ export function recordingList(signal, { title, target, without, none }) {
 export function recordingsPage(signal) {
   const [demo, record] = ["layerscope demo", "layerscope record -- YOUR_PROGRAM"].map((text) => h("code", {}, text));
   const none = empty("No recordings yet", "They appear here as they start. Try ", demo, " or ", record);
-  return [recordingList(signal, { title: "Recordings", target: link, none })];
+  return [recordingList(signal, { title: "Recordings", target: (id) => link(id, "", lasting()), none })];
 }

@@ -21,6 +21,10 @@ export function link(recording, page = "", settings = {}) {
   return (recording ? `#/r/${recording}${page && `/${page}`}` : "#/") + queryString(settings);
 }
 
+/** The settings that hold for every recording and page, and so go along with each link. */
+export const lasting = () =>
+  Object.fromEntries(["warmup", "by", "percentiles"].map((name) => [name, setting(name)]));
+
 /** @param {Query} changes */
 export function changed(changes) {
   const { recording, page, settings } = current();
