@@ -1,7 +1,10 @@
 /* Turns queued records into timeline packets. A test holds its bytes to the schemas. */
 #include "kernel.h"
 
+#include <stddef.h>
+
 enum { HEADER_SIZE = 8, PACKET_SIZE = 4096, TIMELINE = 0x04010000 };
+#define ATTRIBUTES 0xF0100000u
 enum { ENTITY_SIZE = 12, LINK_SIZE = 40, EVENT_SIZE = 24, MARK_SIZE = EVENT_SIZE + LINK_SIZE };
 enum { ENTITY_ID = 1, LINK_ID = 3, EVENT_ID = 4 };
 enum { RETENTION = 0, EXECUTION_LINK = 1, LABEL_LINK = 3 };
@@ -38,13 +41,14 @@ typedef struct {
     PyObject *buffer;
     Py_ssize_t size;   /* Written so far. */
     Py_ssize_t header; /* Where the open packet starts, or -1. */
+    uint32_t type;
 } Packets;
 
 static inline void commit(Packets *packets)
 {
     if (packets->header >= 0) {
         char *header = PyByteArray_AS_STRING(packets->buffer) + packets->header;
-        put32(put32(header, TIMELINE), (uint32_t)(packets->size - packets->header - HEADER_SIZE));
+        put32(put32(header, packets->type), (uint32_t)(packets->size - packets->header - HEADER_SIZE));
         packets->header = -1;
     }
 }
@@ -124,22 +128,68 @@ static bool write_workload(Packets *packets, const Record *record, PyObject *lab
     return at;
 }
 
+static bool write_attribute(Packets *packets, const Piece *last, char *text, Py_ssize_t size)
+{
+    if (last->letter == 'f' && size >= (Py_ssize_t)sizeof(double)) {
+        double number;
+        memcpy(&number, text + (size -= sizeof number), sizeof number);
+        char *spelt = PyOS_double_to_string(number, 'r', 0, Py_DTSF_ADD_DOT_0, NULL);
+        if (!spelt)
+            return false;
+        size = stpcpy(text + size, spelt) - text;
+        PyMem_Free(spelt);
+    }
+    char head[24] = {last->letter};
+    Py_ssize_t head_size = put_decimal(head + 2, last->guid) + 1 - head;
+    char *at = reserve(packets, head_size + size + 1);
+    if (at) {
+        text[size] = 0;
+        memcpy((char *)memcpy(at, head, head_size) + head_size, text, size + 1);
+    }
+    return at;
+}
+
+static bool write_attributes(Packets *packets, const char *records, Py_ssize_t size, uint64_t floor)
+{
+    char text[MAX_TEXT + 2 * PIECE_TEXT]; /* With room for a whole piece, or for a float's digits. */
+    Py_ssize_t held = 0;
+    for (const char *at = records; at < records + size; at += sizeof(Piece)) {
+        if (at[offsetof(Piece, kind)] != ATTRIBUTE)
+            continue;
+        Piece piece;
+        memcpy(&piece, at, sizeof piece);
+        if (piece.root < floor)
+            continue;
+        memcpy(text + held, piece.text, PIECE_TEXT);
+        if (piece.length > PIECE_TEXT || (held += piece.length) > MAX_TEXT)
+            return PyErr_Format(PyExc_IndexError, "an attribute's records are too long");
+        if (!piece.more && piece.letter && !write_attribute(packets, &piece, text, held))
+            return false;
+        held *= piece.more;
+    }
+    commit(packets);
+    return true;
+}
+
 PyObject *encode(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
     PyObject *records, *labels;
-    Packets packets = {.header = -1};
+    Packets packets = {.header = -1, .type = ATTRIBUTES};
+    int with_attributes = true;
     unsigned long long floor, highest = 0;
-    if (!PyArg_ParseTuple(arguments, "SKO!Y:encode", &records, &floor, &PyDict_Type, &labels, &packets.buffer))
+    if (!PyArg_ParseTuple(arguments, "SKO!Y|p:encode", &records, &floor, &PyDict_Type, &labels, &packets.buffer,
+                          &with_attributes))
         return NULL;
     Py_ssize_t size = PyBytes_GET_SIZE(records), ended = 0, left_out = 0;
     if (size % sizeof(Record))
         return PyErr_Format(PyExc_ValueError, "%zd bytes are not a whole number of records", size);
-    bool written = true;
+    bool written = !with_attributes || write_attributes(&packets, PyBytes_AS_STRING(records), size, floor);
+    packets.type = TIMELINE;
     for (Py_ssize_t at = 0; written && at < size; at += sizeof(Record)) {
         Record record;
         memcpy(&record, PyBytes_AS_STRING(records) + at, sizeof record);
         highest = Py_MAX(highest, record.guid);
-        if (record.root < floor) {
+        if (record.root < floor || record.kind == ATTRIBUTE) {
             left_out += record.kind == END;
         } else if (record.kind == END) {
             ended++;

@@ -9,6 +9,7 @@
 #include <Python.h>
 #include <stdbool.h>
 #include <stdint.h>
+#include <time.h>
 
 /* A failed build leaves the twin to serve. */
 #if defined(Py_GIL_DISABLED) || !PY_LITTLE_ENDIAN || !defined(PY_HAVE_THREAD_NATIVE_ID)
@@ -18,7 +19,7 @@
 #pragma GCC visibility push(hidden)
 
 /* As in the protocol's span_records.py. */
-enum { EXECUTION, INFERENCE, LOAD, END, WORKLOAD };
+enum { EXECUTION, INFERENCE, LOAD, END, WORKLOAD, ATTRIBUTE };
 enum { GUID_STRIDE = 11, LANES = 64 };
 #define FIRST_GUID (UINT64_C(1) << 40)
 
@@ -28,6 +29,25 @@ typedef struct {
     uint8_t kind, lane;
     uint16_t device;
 } Record;
+
+/* An ATTRIBUTE record. */
+enum { PIECE_TEXT = 28 };
+
+typedef struct {
+    uint64_t guid, root;
+    char text[PIECE_TEXT];
+    uint8_t kind, length;
+    char letter; /* The attribute's kind, or 0 if it is to be passed over. */
+    bool more;
+} __attribute__((may_alias)) Piece;
+
+/* As in the protocol's attributes.py. A character may take six bytes, as a lone surrogate does. */
+enum { MAX_KEY = 64, MAX_VALUE = 256, MAX_TEXT = 6 * (MAX_KEY + MAX_VALUE) + 1 };
+
+/* A thread's running totals. */
+typedef struct {
+    int64_t time, cpu, gc, page_faults, preemptions, waits;
+} Reading;
 
 /* Under malloc's threshold for mmap, so that a chunk costs no system call. */
 enum { CHUNK_RECORDS = 1024 };
@@ -47,7 +67,7 @@ typedef struct {
     uint64_t threshold, busy_lanes;
     uint32_t epoch;
     int lanes_used;
-    char active, closed;
+    char active, closed, measures_usage;
     PyObject *names, *find_name, *find_failure, *wait, *on_use, *on_job;
 } Queue;
 
@@ -73,12 +93,15 @@ typedef struct Span {
     struct Span *inner;           /* Borrowed: it clears this when it ends or is freed. */
     int64_t start, end;           /* Negative where the clock is to give them. */
     int64_t ended_at;             /* Set only once it has ended. */
+    PyObject *attributes;         /* A dict, to be sent when it starts. */
     uint64_t guid, root, head;
     uintptr_t task;
     uint32_t thread, epoch;
     int workloads;
     uint8_t fate, lane;
-    bool device, invalid, open, visible, owns_lane, job;
+    bool device, invalid, open, visible, owns_lane, job, measured;
+    int64_t started_at; /* These two are set only if it is `measured`. */
+    Reading usage;
 } Span;
 
 /* The value of the context variable: the span that a context entered last. */
@@ -100,9 +123,44 @@ enum { MAX_FREE = 64 };
 #endif
 
 /* From _spans/slow_paths.py. */
-extern PyObject *current_task, *read_options, *decorate;
+extern PyObject *current_task, *read_options, *decorate, *spell_attribute, *warn_of_lost_attribute;
 
 static inline bool is_set(PyObject *callback) { return callback && callback != Py_None; }
+
+/* The clock of time.monotonic_ns. */
+static inline int64_t now(void)
+{
+    struct timespec time;
+#ifdef __APPLE__
+    clock_gettime(CLOCK_UPTIME_RAW, &time);
+#else
+    clock_gettime(CLOCK_MONOTONIC, &time);
+#endif
+    return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
+}
+
+static inline bool belongs_to(const Span *span, const Queue *queue)
+{
+    return span->fate != NEW && span->site->queue == queue && span->epoch == queue->epoch;
+}
+
+/* An inference with a part missing gets no end, and nor do those around it. */
+static inline void spoil(Span *inference)
+{
+    for (; inference && inference->open; inference = inference->inference)
+        inference->fate = DROPPED;
+}
+
+/* Gives the end of the digits, of which there are 20 at most. */
+static inline char *put_decimal(char *at, uint64_t value)
+{
+    int count = 1;
+    for (uint64_t limit = 10; count < 20 && value >= limit; limit *= 10)
+        count++;
+    for (char *digit = at + count; digit > at; value /= 10)
+        *--digit = (char)('0' + value % 10);
+    return at + count;
+}
 
 /* module.c */
 PyObject *import_from(const char *module, const char *name);
@@ -122,6 +180,7 @@ static inline Record *queue_push(Queue *queue)
 }
 
 /* span.c */
+extern PyObject *attributes_keyword;
 PyObject *span_new(Site *site, PyObject *const *values, PyObject *keywords);
 Span *span_allocate(Site *site);
 
@@ -131,6 +190,16 @@ int add_span_methods(void);
 /* recording.c */
 PyObject *span_enter(Span *span);
 PyObject *span_exit(Span *span, PyObject *exception_type);
+
+/* attributes.c */
+bool push_attribute(Span *span, char letter, const char *text, Py_ssize_t size);
+int add_attributes(Span *span);
+PyObject *span_set(PyObject *self, PyObject *const *arguments, Py_ssize_t count);
+
+/* usage.c */
+void usage_begin(Span *span, int64_t start);
+void usage_end(Span *span, int64_t end);
+PyObject *time_collection(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
 
 /* context.c */
 int context_init(void);

@@ -1,7 +1,7 @@
 /* The module, and its calls into Python. */
 #include "kernel.h"
 
-PyObject *current_task, *read_options, *decorate;
+PyObject *current_task, *read_options, *decorate, *spell_attribute, *warn_of_lost_attribute;
 
 PyObject *import_from(const char *module, const char *name)
 {
@@ -26,6 +26,7 @@ PyObject *call_back(PyObject *callback, PyObject *const *arguments, size_t count
 
 static PyMethodDef functions[] = {
     {"encode", encode, METH_VARARGS, "Turn queued records into timeline packets."},
+    {"time_collection", (PyCFunction)(void (*)(void))time_collection, METH_FASTCALL, "A callback for gc.callbacks."},
     {0},
 };
 
@@ -42,6 +43,9 @@ PyMODINIT_FUNC PyInit__span_kernel(void)
     const char *slow_paths = "layerscope._spans.slow_paths";
     if (!(current_task = import_from(slow_paths, "current_task")) ||
         !(read_options = import_from(slow_paths, "read_options")) ||
+        !(spell_attribute = import_from(slow_paths, "spell_attribute")) ||
+        !(warn_of_lost_attribute = import_from(slow_paths, "warn_of_lost_attribute")) ||
+        !(attributes_keyword = PyUnicode_InternFromString("attributes")) ||
         !(decorate = import_from(slow_paths, "decorate")) || context_init() < 0 || encoder_init() < 0)
         return NULL;
     PyObject *module = PyModule_Create(&definition);

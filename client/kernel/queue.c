@@ -129,13 +129,27 @@ static PyObject *queue_reset(PyObject *self, PyObject *Py_UNUSED(ignored))
     Py_RETURN_NONE;
 }
 
+/* `count`, or more if an attribute would be cut in two. */
+static Py_ssize_t to_the_end_of_a_piece(const Queue *queue, Py_ssize_t count)
+{
+    const Chunk *chunk = queue->first;
+    for (Py_ssize_t at = queue->taken + count - 1; count && count < queue->length; at++, count++) {
+        for (; at >= CHUNK_RECORDS; at -= CHUNK_RECORDS)
+            chunk = chunk->next;
+        const Piece *last = (const Piece *)&chunk->records[at];
+        if (last->kind != ATTRIBUTE || !last->more)
+            break;
+    }
+    return count;
+}
+
 static PyObject *queue_take(PyObject *self, PyObject *argument)
 {
     Queue *queue = (Queue *)self;
     Py_ssize_t left = PyLong_AsSsize_t(argument);
     if (left == -1 && PyErr_Occurred())
         return NULL;
-    left = Py_MIN(Py_MAX(left, 0), queue->length);
+    left = to_the_end_of_a_piece(queue, Py_MIN(Py_MAX(left, 0), queue->length));
     PyObject *records = PyBytes_FromStringAndSize(NULL, left * (Py_ssize_t)sizeof(Record));
     if (!records)
         return NULL;
@@ -215,6 +229,7 @@ static Py_ssize_t queue_length(PyObject *self) { return ((Queue *)self)->length;
 static PyMemberDef queue_members[] = {
     MEMBER(Queue, capacity, T_PYSSIZET, 0),
     MEMBER(Queue, active, T_BOOL, 0),
+    MEMBER(Queue, measures_usage, T_BOOL, 0),
     MEMBER(Queue, closed, T_BOOL, READONLY),
     MEMBER(Queue, recorded, T_ULONGLONG, READONLY),
     MEMBER(Queue, dropped, T_ULONGLONG, READONLY),
@@ -233,7 +248,7 @@ static PyMemberDef queue_members[] = {
 
 static PyMethodDef queue_methods[] = {
     {"span", WITH_KEYWORDS(queue_span),
-     "span($self, name, *, parent=None, start_ns=None, end_ns=None, device_time=False)\n--\n\n"
+     "span($self, name, *, parent=None, start_ns=None, end_ns=None, device_time=False, attributes=None)\n--\n\n"
      "A fresh span for a stretch of code."},
     {"site", queue_site, METH_VARARGS, NULL},
     {"take", queue_take, METH_O, NULL},
@@ -303,7 +318,8 @@ static PyGetSetDef site_properties[] = {
 
 static PyMethodDef site_methods[] = {
     {"open", WITH_KEYWORDS(site_open),
-     "open($self, *, parent=None, start_ns=None, end_ns=None, device_time=False)\n--\n\nA fresh span."},
+     "open($self, *, parent=None, start_ns=None, end_ns=None, device_time=False, attributes=None)\n--\n\n"
+     "A fresh span."},
     {0},
 };
 

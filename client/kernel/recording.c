@@ -1,26 +1,7 @@
 /* Entering and leaving a span: where it nests, whether it is kept, and its records. */
 #include "kernel.h"
 
-#include <time.h>
-
 #define GOLDEN_STEP 0x9E3779B9u
-
-/* The clock of time.monotonic_ns. */
-static inline int64_t now(void)
-{
-    struct timespec time;
-#ifdef __APPLE__
-    clock_gettime(CLOCK_UPTIME_RAW, &time);
-#else
-    clock_gettime(CLOCK_MONOTONIC, &time);
-#endif
-    return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
-}
-
-static inline bool belongs_to(const Span *span, const Queue *queue)
-{
-    return span->fate != NEW && span->site->queue == queue && span->epoch == queue->epoch;
-}
 
 static inline Span *nearest_visible(Span *span)
 {
@@ -77,8 +58,8 @@ static void refuse(Span *span)
 {
     span->fate = DROPPED;
     span->site->queue->dropped++;
-    for (Span *around = span->inference; !span->invalid && around && around->open; around = around->inference)
-        around->fate = DROPPED;
+    if (!span->invalid)
+        spoil(span->inference);
 }
 
 static void choose_lane(Span *span, Queue *queue)
@@ -128,6 +109,8 @@ static inline bool push_start(Span *span, uint64_t head, int workloads)
     span->workloads = workloads;
     *record = (Record){guid, root, head, subject, 0, span->thread, (uint8_t)site->kind, span->lane, span->device};
     record->time = span->start < 0 ? now() : span->start;
+    if (site->kind == INFERENCE && span->start < 0 && queue->measures_usage)
+        usage_begin(span, (int64_t)record->time);
     return true;
 }
 
@@ -137,6 +120,7 @@ static PyObject *enter_again(Span *span)
     if (!again)
         return NULL;
     again->given_parent = (Span *)Py_XNewRef(span->given_parent);
+    again->attributes = Py_XNewRef(span->attributes);
     again->start = span->start;
     again->end = span->end;
     again->device = span->device;
@@ -180,6 +164,18 @@ static inline int begin(Span *span, uint64_t head)
     return room;
 }
 
+static inline void unnest(Span *span)
+{
+    span->open = span->visible = false;
+    for (Span *inner = span->inner; inner && inner->visible; inner = inner->inner)
+        inner->visible = false;
+    Span *outer = span->outer;
+    if (outer && outer->inner == span)
+        outer->inner = NULL;
+    if (outer && !outer->visible)
+        Py_SETREF(span->outer, (Span *)Py_XNewRef(nearest_visible(outer)));
+}
+
 PyObject *span_enter(Span *span)
 {
     if (!span->site || span->site->queue->closed)
@@ -216,19 +212,11 @@ PyObject *span_enter(Span *span)
         span->outer->inner = span;
     Py_XSETREF(cell->latest, (Span *)Py_NewRef(span));
     Py_DECREF(cell);
+    if (span->attributes && add_attributes(span) < 0) {
+        unnest(span);
+        return NULL;
+    }
     return Py_NewRef(span);
-}
-
-static inline void unnest(Span *span)
-{
-    span->open = span->visible = false;
-    for (Span *inner = span->inner; inner && inner->visible; inner = inner->inner)
-        inner->visible = false;
-    Span *outer = span->outer;
-    if (outer && outer->inner == span)
-        outer->inner = NULL;
-    if (outer && !outer->visible)
-        Py_SETREF(span->outer, (Span *)Py_XNewRef(nearest_visible(outer)));
 }
 
 /* Gives -1 if the application was interrupted, after the end is queued all the same. */
@@ -243,6 +231,8 @@ static inline int push_end(Span *span, int64_t end, PyObject *exception_type)
         failure = label && PyLong_Check(label) ? PyLong_AsUnsignedLongLongMask(label) : unknown_failure;
         Py_XDECREF(label);
     }
+    if (span->measured)
+        usage_end(span, end);
     Record *record = queue_push(queue);
     if (record)
         *record = (Record){span->guid, span->root, 0, failure, end, span->thread, END, 0, 0};

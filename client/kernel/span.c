@@ -1,6 +1,7 @@
 /* The span as a Python object: making it, freeing it, and calling it. */
 #include "kernel.h"
 
+PyObject *attributes_keyword;
 static Span *free_spans;
 static int free_span_count;
 
@@ -16,11 +17,12 @@ Span *span_allocate(Site *site)
     /* Field by field: compilers clear a whole struct of this size with an instruction that is slow to start. */
     span->site = (Site *)Py_XNewRef(site);
     span->given_parent = span->outer = span->inference = span->again = span->earlier = span->inner = NULL;
+    span->attributes = NULL;
     span->start = span->end = -1;
     span->guid = span->head = 0;
     span->workloads = 0;
     span->fate = span->lane = 0;
-    span->device = span->invalid = span->open = span->visible = span->owns_lane = span->job = false;
+    span->device = span->invalid = span->open = span->visible = span->owns_lane = span->job = span->measured = false;
     return (Span *)PyObject_Init((PyObject *)span, &SpanType);
 }
 
@@ -29,10 +31,17 @@ PyObject *span_new(Site *site, PyObject *const *values, PyObject *keywords)
     Span *span = span_allocate(site);
     if (!span || !keywords)
         return (PyObject *)span;
-    PyObject *options = PyObject_Vectorcall(read_options, values, 0, keywords), *parent;
+    /* Keywords that are written out are interned. */
+    if (PyTuple_GET_SIZE(keywords) == 1 && PyTuple_GET_ITEM(keywords, 0) == attributes_keyword &&
+        PyDict_CheckExact(values[0])) {
+        span->attributes = Py_NewRef(values[0]);
+        return (PyObject *)span;
+    }
+    PyObject *options = PyObject_Vectorcall(read_options, values, 0, keywords), *parent, *attributes;
     long long start, end;
     int device, valid;
-    if (options && PyArg_ParseTuple(options, "OLLpp", &parent, &start, &end, &device, &valid)) {
+    if (options && PyArg_ParseTuple(options, "OLLppO", &parent, &start, &end, &device, &valid, &attributes)) {
+        span->attributes = PyDict_CheckExact(attributes) ? Py_NewRef(attributes) : NULL;
         span->given_parent = Py_IS_TYPE(parent, &SpanType) ? (Span *)Py_NewRef(parent) : NULL;
         span->start = start;
         span->end = end;
@@ -81,6 +90,7 @@ static void span_dealloc(PyObject *self)
 {
     Span *span = (Span *)self, *doomed = NULL;
     Site *site = span->site;
+    PyObject *attributes = span->attributes;
     leave_outer(span);
     release_relatives(span, &doomed);
     while (doomed) {
@@ -97,6 +107,7 @@ static void span_dealloc(PyObject *self)
         PyObject_Free(span);
     }
     Py_XDECREF(site);
+    Py_XDECREF(attributes);
 }
 
 static PyObject *span_call(PyObject *self, PyObject *arguments, PyObject *keywords)
@@ -108,10 +119,17 @@ static PyObject *span_call(PyObject *self, PyObject *arguments, PyObject *keywor
         return NULL;
     PyObject *open = site && !site->queue->closed ? PyObject_GetAttrString((PyObject *)site, "open")
                                                   : Py_NewRef(Py_None);
-    PyObject *timed = open ? PyObject_CallFunctionObjArgs(decorate, open, function, NULL) : NULL;
+    PyObject *attributes = ((Span *)self)->attributes; /* If it is NULL, the arguments end there. */
+    PyObject *timed = open ? PyObject_CallFunctionObjArgs(decorate, open, function, attributes, NULL) : NULL;
     Py_XDECREF(open);
     return timed;
 }
+
+static PyMethodDef span_methods[] = {
+    {"set", (PyCFunction)(void (*)(void))span_set, METH_FASTCALL,
+     "set($self, key, value, /)\n--\n\nGive the span an attribute."},
+    {0},
+};
 
 PyTypeObject SpanType = {
     PyVarObject_HEAD_INIT(NULL, 0)
@@ -120,5 +138,6 @@ PyTypeObject SpanType = {
     .tp_basicsize = sizeof(Span),
     .tp_dealloc = span_dealloc,
     .tp_call = span_call,
+    .tp_methods = span_methods,
     .tp_flags = Py_TPFLAGS_DEFAULT,
 };

@@ -29,8 +29,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """`layerscope.torch` and `layerscope.onnxruntime` load on first use, since each imports its runtime."""
-    if name not in ("torch", "onnxruntime"):
+    """These modules load on first use, since two of them import their runtimes."""
+    if name not in ("asgi", "torch", "onnxruntime"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     import importlib
 

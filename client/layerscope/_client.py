@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 from layerscope import _lifecycle
 from layerscope._log import Warnings
-from layerscope._network import Network
+from layerscope._network import Attributes, Network
 from layerscope._sending.address import DEFAULT_ADDRESS, Address, parse_address
 from layerscope._sending.settings import LinkSettings
 from layerscope._spans import kernel
@@ -54,6 +54,7 @@ class OpenNamedSpan(Protocol):
         start_ns: int | None = None,
         end_ns: int | None = None,
         device_time: bool = False,
+        attributes: Attributes | None = None,
     ) -> Span: ...
 
 
@@ -138,6 +139,8 @@ class Client:
             return
         self._start(queue.next_guid, forked=False)
         queue.find_name, queue.find_failure = self._declarations.find_name, self._declarations.find_failure
+        queue.measures_usage = True
+        kernel.time_collections()
         _lifecycle.watch(self)
 
     def network(self, name: str | None = None) -> Network:
@@ -145,10 +148,19 @@ class Client:
         return Network(name, self._queue, self._declarations)
 
     def record(
-        self, name: str, start_ns: int, end_ns: int, *, parent: Span | None = None, device_time: bool = False
+        self,
+        name: str,
+        start_ns: int,
+        end_ns: int,
+        *,
+        parent: Span | None = None,
+        device_time: bool = False,
+        attributes: Attributes | None = None,
     ) -> Span:
         """Add a named span that was measured elsewhere, on the clock of `time.monotonic_ns`."""
-        with self.span(name, parent=parent, start_ns=start_ns, end_ns=end_ns, device_time=device_time) as span:
+        with self.span(
+            name, parent=parent, start_ns=start_ns, end_ns=end_ns, device_time=device_time, attributes=attributes
+        ) as span:
             return span
 
     def counter(

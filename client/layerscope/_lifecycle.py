@@ -35,6 +35,7 @@ def watch(client: OpenClient) -> None:
         atexit.register(_close_all)
         os.register_at_fork(after_in_child=_renew_all)
     _hook_workers()
+    hook_uvicorn()
 
 
 def unwatch(client: OpenClient) -> None:
@@ -59,6 +60,25 @@ def _renew_all() -> None:
     for client in list(_open):
         client._after_fork()
     _hook_workers()
+
+
+def hook_uvicorn() -> None:
+    """After a graceful SIGTERM, uvicorn raises the signal again. The process then dies, and `atexit` never hears."""
+    server = getattr(sys.modules.get("uvicorn.server"), "Server", None)
+    shutdown = getattr(server, "shutdown", None)
+    if server is None or shutdown is None or hasattr(shutdown, "_closes_layerscope"):
+        return
+    import signal
+
+    async def shut_down_and_close(self: object, *arguments: object, **keywords: object) -> None:
+        try:
+            await shutdown(self, *arguments, **keywords)
+        finally:
+            if signal.SIGTERM in getattr(self, "_captured_signals", ()):
+                _close_all()
+
+    vars(shut_down_and_close)["_closes_layerscope"] = True
+    server.shutdown = shut_down_and_close
 
 
 class _WorkerHook:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Protocol
 
 from layerscope._profiler.profiler import Profiler, register_beneath, unregister
@@ -12,6 +12,8 @@ from layerscope_protocol.labels import UNNAMED, Further, Known
 from layerscope_protocol.layers import LayerDefinition
 from layerscope_protocol.packing import NOTE
 from layerscope_protocol.span_records import EXECUTION, INFERENCE, LOAD
+
+Attributes = Mapping[str, str | int | float | bool | None]
 
 
 class OpenSpan(Protocol):
@@ -24,6 +26,7 @@ class OpenSpan(Protocol):
         start_ns: int | None = None,
         end_ns: int | None = None,
         device_time: bool = False,
+        attributes: Attributes | None = None,
     ) -> Span: ...
 
 
@@ -34,9 +37,19 @@ class _Timed:
     _site: Site
     name: str
 
-    def record(self, start_ns: int, end_ns: int, *, parent: Span | None = None, device_time: bool = False) -> Span:
+    def record(
+        self,
+        start_ns: int,
+        end_ns: int,
+        *,
+        parent: Span | None = None,
+        device_time: bool = False,
+        attributes: Attributes | None = None,
+    ) -> Span:
         """Add a run that was measured elsewhere, on the clock of `time.monotonic_ns`."""
-        with self._site.open(parent=parent, start_ns=start_ns, end_ns=end_ns, device_time=device_time) as span:
+        with self._site.open(
+            parent=parent, start_ns=start_ns, end_ns=end_ns, device_time=device_time, attributes=attributes
+        ) as span:
             return span
 
     def __repr__(self) -> str:

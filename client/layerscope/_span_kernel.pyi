@@ -3,3 +3,5 @@ from layerscope._spans.twin import Queue as Queue
 from layerscope._spans.twin import Site as Site
 from layerscope._spans.twin import Span as Span
 from layerscope_protocol.span_encoder import encode as encode
+
+def time_collection(phase: str, info: dict[str, int], /) -> None: ...

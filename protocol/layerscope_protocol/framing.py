@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import construct as cs
 
+from layerscope_protocol import attributes
 from layerscope_protocol.errors import InvalidArgumentError, RemoteProtocolError
 from layerscope_protocol.fields import STRUCT_PREFIX, ByteOrder, Schema, build, fields
 
@@ -46,6 +47,8 @@ class PacketType(IntEnum):
     LINK_HEARTBEAT = 0xF0060000
     LINK_END = 0xF0070000
     LINK_NOTE = 0xF0080000
+    LINK_DECLINE = 0xF0090000
+    ATTRIBUTES = attributes.PACKET
 
     @property
     def title(self) -> str:

@@ -13,7 +13,7 @@ from typing import get_args
 
 from layerscope_protocol.errors import LocalProtocolError, RemoteProtocolError
 from layerscope_protocol.framing import HEADER_SIZE, Framer, PacketType, RawPacket, byte_order
-from layerscope_protocol.link import LinkAccept, LinkEnd, LinkHello, LinkResume, ToCollector, ToSender
+from layerscope_protocol.link import LinkAccept, LinkDecline, LinkEnd, LinkHello, LinkResume, ToCollector, ToSender
 from layerscope_protocol.messages import ARMNN_LAYOUT, Layout
 from layerscope_protocol.metadata import VERSION, StreamMetadata
 from layerscope_protocol.packets import PACKET_TYPES, Ack, Command, decode, encode
@@ -46,6 +46,7 @@ TRANSITIONS: dict[tuple[State, int], State] = {
     (State.WAITING_FOR_ACK, PacketType.STREAM_METADATA): State.WAITING_FOR_ACK,
     (State.WAITING_FOR_ACK, PacketType.ACK): State.ACTIVE,
     (State.WAITING_FOR_ACK, PacketType.LINK_ACCEPT): State.ACCEPTED,
+    (State.WAITING_FOR_ACK, PacketType.LINK_DECLINE): State.WAITING_FOR_ACK,
     (State.ACCEPTED, PacketType.LINK_HELLO): State.INTRODUCED,
     (State.INTRODUCED, PacketType.LINK_RESUME): State.RESUMING,
     (State.RESUMING, PacketType.ACK): State.LINKED,
@@ -204,7 +205,10 @@ class CollectorEnd(_End):
         self.metadata, self.opening = read_metadata(raw, self.layout), bytes(data[: raw.end])
         self._step(raw.word0)
         self._watch.remove(PacketType.STREAM_METADATA)
-        arrival.reply = self._send(LinkAccept() if self.metadata.offers_link and self._accept_link else Ack())
+        if self.metadata.offers_link:
+            arrival.reply = self._send(LinkAccept() if self._accept_link else LinkDecline())
+        if not self.linked:
+            arrival.reply += self._send(Ack())
 
     def _hear(self, raw: RawPacket, arrival: Arrival) -> None:
         packet = decode(_of_bounded_size(raw), self.layout)

@@ -23,10 +23,11 @@ class LayerDefinition(NamedTuple):
 
 def format_shapes(inputs: Sequence[Iterable[object]], outputs: Sequence[Iterable[object]]) -> str:
     """As in `1x3x224x224, 64x3x7x7 -> 1x64x112x112`."""
-    return f"{_side(inputs)} -> {_side(outputs)}".strip() if inputs or outputs else ""
+    return f"{format_tensors(inputs)} -> {format_tensors(outputs)}".strip() if inputs or outputs else ""
 
 
-def _side(shapes: Sequence[Iterable[object]]) -> str:
+def format_tensors(shapes: Sequence[Iterable[object]]) -> str:
+    """As in `1x3x224x224, scalar`."""
     shown = ["x".join(map(str, shape)) or "scalar" for shape in shapes[:_MOST_TENSORS]]
     if len(shapes) > _MOST_TENSORS:
         shown.append("...")

@@ -20,6 +20,11 @@ class LinkAccept:
     """The collector's answer to metadata that offers link packets."""
 
 
+@dataclass(frozen=True, slots=True)
+class LinkDecline:
+    """A relay's answer to the same, ahead of its ack. There is no link, but the stream may hold attributes."""
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class LinkHello:
     stream_id: bytes = field(repr=False)
@@ -95,7 +100,7 @@ class LinkNote:
 
 
 ToCollector: TypeAlias = LinkHello | LinkHeartbeat | LinkEnd | LinkLoss | LinkNote
-ToSender: TypeAlias = LinkAccept | LinkResume | LinkRefuse | LinkConfirm | LinkEnd
+ToSender: TypeAlias = LinkAccept | LinkDecline | LinkResume | LinkRefuse | LinkConfirm | LinkEnd
 
 
 def link_schemas(f: Fields) -> dict[type, Schema]:
@@ -106,6 +111,7 @@ def link_schemas(f: Fields) -> dict[type, Schema]:
     )
     members = {
         LinkAccept: [],
+        LinkDecline: [],
         LinkHello: [
             "stream_id" / cs.Bytes(STREAM_ID_SIZE),
             "token" / text,

@@ -7,6 +7,7 @@ from typing import TypeAlias
 import construct as cs
 
 from layerscope_protocol import link
+from layerscope_protocol.attributes import Kind
 from layerscope_protocol.counter_directory import CounterDirectory, counter_directory_schema
 from layerscope_protocol.fields import Schema, build, fields, parse, record, tupled
 from layerscope_protocol.framing import HEADER_SIZE, PacketType, RawPacket, frame
@@ -87,6 +88,21 @@ class Timeline:
 
 
 @dataclass(frozen=True, slots=True)
+class Attribute:
+    """`kind` is an `attributes.Kind`, and `span` a GUID."""
+
+    kind: str
+    span: int
+    key: str
+    value: str
+
+
+@dataclass(frozen=True, slots=True)
+class Attributes:
+    attributes: tuple[Attribute, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class UnknownPacket:
     word0: int
     body: bytes
@@ -103,6 +119,7 @@ Packet: TypeAlias = (
     | CaptureAfterJob
     | TimelineDirectory
     | Timeline
+    | Attributes
     | link.ToCollector
     | link.ToSender
     | UnknownPacket
@@ -122,7 +139,9 @@ PACKET_TYPES: dict[type, PacketType] = {
     PeriodicCapture: PacketType.PERIODIC_CAPTURE,
     CaptureBeforeJob: PacketType.CAPTURE_BEFORE_JOB,
     CaptureAfterJob: PacketType.CAPTURE_AFTER_JOB,
+    Attributes: PacketType.ATTRIBUTES,
     link.LinkAccept: PacketType.LINK_ACCEPT,
+    link.LinkDecline: PacketType.LINK_DECLINE,
     link.LinkLoss: PacketType.LINK_LOSS,
     link.LinkHello: PacketType.LINK_HELLO,
     link.LinkResume: PacketType.LINK_RESUME,
@@ -140,6 +159,15 @@ def body_schemas(layout: Layout) -> dict[int, Schema]:
     uids = "uids" / tupled(cs.GreedyRange(f.u16))
     values = "values" / tupled(cs.GreedyRange(tupled(cs.Sequence(f.u16, f.u32))))
     end = cs.Terminated
+    text = cs.CString("utf8")
+    digits = cs.ExprValidator(text, lambda found, _: found.isascii() and found.isdigit() and len(found) <= 19)
+    attribute = record(
+        Attribute,
+        "kind" / cs.OneOf(text, set(Kind)),
+        "span" / cs.ExprAdapter(digits, lambda found, _: int(found), lambda span, _: str(span)),
+        "key" / cs.NoneOf(text, [""]),
+        "value" / text,
+    )
 
     def unless_empty(field: Schema) -> Schema:
         # `Optional` would also build nothing from a value that does not fit.
@@ -159,6 +187,7 @@ def body_schemas(layout: Layout) -> dict[int, Schema]:
         PeriodicCapture: record(PeriodicCapture, "timestamp" / f.u64, values, end),
         CaptureBeforeJob: record(CaptureBeforeJob, "timestamp" / f.u64, "object_id" / f.u64, values, end),
         CaptureAfterJob: record(CaptureAfterJob, "timestamp" / f.u64, "object_id" / f.u64, values, end),
+        Attributes: record(Attributes, "attributes" / tupled(cs.GreedyRange(attribute)), end),
         **link.link_schemas(f),
     }
     return {PACKET_TYPES[cls]: schema for cls, schema in bodies.items()}

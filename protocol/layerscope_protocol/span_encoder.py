@@ -1,10 +1,11 @@
 """Turns span records into timeline packets: the Python twin of `client/kernel/encoder.c`."""
 
 import struct
+from collections.abc import Iterator
 
-from layerscope_protocol import packing
+from layerscope_protocol import attributes, packing
 from layerscope_protocol.packing import END_OF_LIFE, GUIDS, LABEL_LINK, LANE_GUIDS, RETENTION, START_OF_LIFE, link
-from layerscope_protocol.span_records import END, RECORD, WORKLOAD
+from layerscope_protocol.span_records import ATTRIBUTE, END, PIECE, RECORD, WORKLOAD
 
 _TYPE, _CHILD, _EXECUTION_OF = GUIDS["type"], GUIDS["child"], GUIDS["execution_of"]
 _TYPES = GUIDS["workload_execution"], GUIDS["inference"], GUIDS["network_load"]
@@ -13,34 +14,46 @@ _mark = struct.Struct("<" + _MARK).pack
 _typed = struct.Struct("<" + packing.ENTITY + packing.LINK).pack
 _plain_start = struct.Struct("<" + packing.ENTITY + 3 * packing.LINK + _MARK).pack
 _ROOM = packing.PACKET_SIZE - packing.HEADER.size
+_KIND_AT = RECORD.size - 4
+_FLOAT = attributes.Kind.FLOAT.encode()
 
 
-def encode(records: bytes, floor: int, labels: dict[int, bytes], buffer: bytearray, /) -> tuple[int, int, int, int]:
+def encode(
+    records: bytes, floor: int, labels: dict[int, bytes], buffer: bytearray, with_attributes: bool = True, /
+) -> tuple[int, int, int, int]:
     """Write packets at the start of `buffer`, which grows if need be. Fresh memory would cost more than this.
 
     Gives their size, the spans that end in them, the spans left out, and the highest GUID met.
 
     Whatever belongs to a root below `floor` is left out: it began on an earlier stream. `labels` has the
     label message of each backend that a WORKLOAD record names.
+
+    Attributes come first, so that a reader never has a span without those that it was given at its start.
     """
     if len(records) % RECORD.size:
         raise ValueError(f"{len(records)} bytes are not a whole number of records")
     body = bytearray()
     size = ended = left_out = highest = 0
 
-    def commit() -> None:
+    def commit(word0: int = packing.TIMELINE) -> None:
         nonlocal size
         if body:
-            packet = packing.HEADER.pack(packing.TIMELINE, len(body)) + body
+            packet = packing.HEADER.pack(word0, len(body)) + body
             buffer[size : size + len(packet)] = packet
             size += len(packet)
             body.clear()
 
+    if with_attributes and ATTRIBUTE in records[_KIND_AT :: RECORD.size]:
+        for data in _attributes(records, floor):
+            if len(body) + len(data) > _ROOM:
+                commit(attributes.PACKET)
+            body += data
+        commit(attributes.PACKET)
     # The literals below are message ids and link kinds, in the order of the formats in `packing`.
     for guid, root, head, subject, time, thread, kind, lane, device in RECORD.iter_unpack(records):
         if guid > highest:
             highest = guid
-        if root < floor:
+        if root < floor or kind == ATTRIBUTE:
             left_out += kind == END
             continue
         if kind == END:
@@ -77,6 +90,19 @@ def encode(records: bytes, floor: int, labels: dict[int, bytes], buffer: bytearr
         body += data
     commit()
     return size, ended, left_out, highest
+
+
+def _attributes(records: bytes, floor: int) -> Iterator[bytes]:
+    text = b""
+    for guid, root, piece, kind, length, letter, more in PIECE.iter_unpack(records):
+        if kind != ATTRIBUTE or root < floor:
+            continue
+        text += piece[:length]
+        if not more:
+            if letter == _FLOAT:
+                text = text[:-8] + repr(struct.unpack("<d", text[-8:])[0]).encode()
+            yield b"%b\0%d\0%b\0" % (letter, guid, text)
+            text = b""
 
 
 def _workload(guid: int, layer: int, backend: int, labels: dict[int, bytes]) -> bytes:

@@ -9,8 +9,15 @@ RECORD = struct.Struct("<QQQQQIBBH")
 `subject` is what a start is an execution of, or the label of the exception that caused an end.
 """
 
-EXECUTION, INFERENCE, LOAD, END, WORKLOAD = range(5)
+EXECUTION, INFERENCE, LOAD, END, WORKLOAD, ATTRIBUTE = range(6)
 """The kinds. A WORKLOAD record's subject is an input or output layer, and its head the backend's label."""
+
+PIECE = struct.Struct("<QQ28sBBcB")
+"""An ATTRIBUTE record: guid, root, text, kind, the text's length, the attribute's `Kind`, whether more pieces follow.
+
+Together the pieces hold the key, a NUL and the value. A float's value is its eight bytes, as spelling it out is slow.
+"""
+PIECE_TEXT = 28
 
 FIRST_GUID = 1 << 40
 """Spans are numbered from here, and definitions from 1."""

@@ -86,7 +86,7 @@ def test_the_struct_formats_agree_with_the_schemas(text, number):
     ("records", "error"),
     [
         (bytes(47), ValueError),
-        (RECORD.pack(1, 1, 0, 0, 0, 0, 5, 0, 0), IndexError),
+        (RECORD.pack(1, 1, 0, 0, 0, 0, 6, 0, 0), IndexError),
         (RECORD.pack(1, 1, 0, 0, 0, 0, 0, LANES + 1, 0), IndexError),
         (RECORD.pack(1, 1, 9, 0, 0, 0, WORKLOAD, 0, 0), KeyError),
     ],

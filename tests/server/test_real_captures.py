@@ -43,7 +43,7 @@ def index(data, sizes, *, restart):
     while source.tell() < len(data):
         piece = io.BytesIO(source.read(next(sizes))) if restart else source
         for batch in indexer.read(lambda buffer, piece=piece: piece.readinto(buffer[: next(sizes)])):
-            for number, column in enumerate(column for table in batch for column in table):
+            for number, column in enumerate(column for table in batch[:3] for column in table):
                 columns[number] = columns.get(number, b"") + column
         if restart:
             indexer = Indexer(indexer.checkpoint())

@@ -1,4 +1,4 @@
-"""Instruments PyTorch and ONNX Runtime when the program imports them. Until then, nothing else is loaded.
+"""Instruments PyTorch, ONNX Runtime and ASGI servers when the program imports them. Until then, nothing else is loaded.
 
 Python runs this as it starts, perhaps an old Python, or one in an environment that has no layerscope.
 """
@@ -27,11 +27,44 @@ def _instrument_onnxruntime(module: Any) -> None:
     module.InferenceSession = module.capi.onnxruntime_inference_collection.InferenceSession = InferenceSession
 
 
+def _instrument_generation(module: Any) -> None:
+    """For the models that are no `Module`, such as Optimum's."""
+    if calls := sys.modules.get("layerscope.torch._calls"):
+        calls.requests.watch_generate(module.GenerationMixin)
+
+
+def _instrument_pipelines(_: Any) -> None:
+    if calls := sys.modules.get("layerscope.torch._calls"):
+        calls.requests.watch_pipelines()
+
+
+def _instrument_uvicorn(module: Any) -> None:
+    from layerscope.asgi import _add_to_uvicorn
+
+    _add_to_uvicorn(module.Config)
+
+
+def _instrument_starlette(module: Any) -> None:
+    from layerscope.asgi import _add_to_starlette
+
+    _add_to_starlette(module.Starlette)
+
+
+_INSTRUMENTERS = {
+    "torch": _instrument_torch,
+    "onnxruntime": _instrument_onnxruntime,
+    "transformers.generation.utils": _instrument_generation,
+    "transformers.pipelines.base": _instrument_pipelines,
+    "uvicorn.config": _instrument_uvicorn,
+    "starlette.applications": _instrument_starlette,
+}
+
+
 class _ImportWatcher:
     """The first finder to be asked. It has a runtime instrumented as soon as its module has run."""
 
     def __init__(self) -> None:
-        self._waiting = {"torch": _instrument_torch, "onnxruntime": _instrument_onnxruntime}
+        self._waiting = dict(_INSTRUMENTERS)
         self._finding: set[str] = set()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:

@@ -32,7 +32,7 @@ class Connection:
         self.ended = False
         """Whether the collector has echoed the end."""
         self._settings = settings
-        self._to_file = False
+        self._to_file = self._to_relay = False
         self._handshake = RuntimeEnd(stream.metadata)
         self._own_packets = self._handshake.hello()
         self._end_sent = False
@@ -54,7 +54,7 @@ class Connection:
 
     def accept_as_file(self) -> None:
         self.acked = self._to_file = True
-        self.stream.begin(linked=False)
+        self.stream.begin(linked=False, takes_attributes=True)
 
     def peek(self) -> memoryview:
         return memoryview(self._own_packets) if self._own_packets else self.stream.outbox.peek()
@@ -117,6 +117,8 @@ class Connection:
         match packet:
             case link.LinkAccept():
                 self._own_packets += self._handshake.send(self._hello())
+            case link.LinkDecline():
+                self._to_relay = True
             case link.LinkResume(offset):
                 if not outbox.rewind(offset):
                     raise RefusedError(link.Refusal.NEW_STREAM, f"it asked for the impossible offset {offset}")
@@ -124,7 +126,8 @@ class Connection:
                 if stream.begun and not self._handshake.linked:
                     self.stream = stream.successor()
                 self.acked = True
-                self.stream.begin(linked=self._handshake.linked)
+                linked = self._handshake.linked
+                self.stream.begin(linked=linked, takes_attributes=linked or self._to_relay)
             case link.LinkConfirm(offset):
                 if offset > outbox.confirmed and not outbox.confirm(offset):
                     raise ConnectionError(f"the collector confirmed the impossible offset {offset}")

@@ -60,6 +60,7 @@ class Stream:
         self._floor = ledger.passed
         """Spans whose root is below this GUID began on an earlier stream."""
         self._backlog = 0
+        self._takes_attributes = False
         self._loss_before = ledger.reported
         self._describer = Describer(source.declarations)
 
@@ -88,9 +89,10 @@ class Stream:
             self.commands.clear()
         self._backlog = self._backlog + size if self.commands else 0
 
-    def begin(self, *, linked: bool) -> None:
-        """Act on an ack. Only the first starts anything."""
+    def begin(self, *, linked: bool, takes_attributes: bool) -> None:
+        """Act on an ack. Only the first starts anything. A collector that is not layerscope's gets no attributes."""
         if not self.begun:
+            self._takes_attributes = takes_attributes
             self.begun, self.outbox.awaits_confirms = True, linked
             self._list_counters()
             self._begin_timeline()
@@ -165,7 +167,8 @@ class Stream:
         emptied = len(queue) <= self._source.batch
         records = queue.take(self._source.batch)
         batch = self.outbox.lend_buffer()
-        size, ended, left_out, highest = kernel.encode(records, self._floor, self._source.declarations.backends, batch)
+        backends = self._source.declarations.backends
+        size, ended, left_out, highest = kernel.encode(records, self._floor, backends, batch, self._takes_attributes)
         ledger.lost += left_out
         ledger.passed = max(ledger.passed, highest + GUID_STRIDE)
         if size or queue.active:

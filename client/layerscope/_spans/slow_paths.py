@@ -1,12 +1,15 @@
-"""What the span kernel and its twin both leave to Python: tasks, keyword options and decorators."""
+"""What the span kernel and its twin both leave to Python: tasks, keyword options, unusual attributes and decorators."""
 
 import functools
+import numbers
+import struct
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 from layerscope._log import Warnings
+from layerscope_protocol.attributes import MAX_KEY, MAX_VALUE, Kind
 
 MEASURED = -1
 """In place of a time that the clock is to give."""
@@ -30,16 +33,26 @@ def current_task() -> int:
 
 
 def read_options(
-    *, parent: object = None, start_ns: Any = None, end_ns: Any = None, device_time: object = False
-) -> tuple[object, int, int, bool, bool]:
-    """Gives the parent, both times, whether they are a device's, and whether they can be sent."""
+    *,
+    parent: object = None,
+    start_ns: Any = None,
+    end_ns: Any = None,
+    device_time: object = False,
+    attributes: Any = None,
+) -> tuple[object, int, int, bool, bool, dict[Any, Any] | None]:
+    """Gives the parent, both times, whether they are a device's, whether they can be sent, and the attributes."""
+    try:
+        attributes = attributes if attributes is None or type(attributes) is dict else dict(attributes)
+    except Exception:
+        _warnings.once("left out attributes: they must be a mapping, not a %s", type(attributes).__name__)
+        attributes = None
     try:
         start = MEASURED if start_ns is None else int(start_ns)
         end = MEASURED if end_ns is None else int(end_ns)
         both_measured = start_ns is None and end_ns is None
         latest = start if end_ns is None else end
         if both_measured or 0 <= start <= latest < 1 << 63:
-            return parent, start, end, bool(device_time), True
+            return parent, start, end, bool(device_time), True, attributes
     except Exception:
         pass
     _warnings.once(
@@ -47,15 +60,51 @@ def read_options(
         start_ns,
         end_ns,
     )
-    return parent, MEASURED, MEASURED, False, False
+    return parent, MEASURED, MEASURED, False, False, attributes
 
 
-def decorate(open_span: Callable[[], AbstractContextManager[object]] | None, function: Any) -> Any:
+def spell_attribute(key: object, value: Any) -> tuple[bytes, bytes] | None:
+    """Its kind, and the text of its records. None for a value of None, and for what cannot be spelt."""
+    if value is None:
+        return None
+    try:
+        if not (name := _spell(key, MAX_KEY)):
+            raise ValueError("its key is empty")
+        kind, spelt = _spell_value(value)
+        return kind.encode(), name + b"\0" + spelt
+    except Exception as error:
+        _warnings.once("left out an attribute: %r", error)
+        return None
+
+
+def _spell_value(value: Any) -> tuple[Kind, bytes]:
+    # NumPy's scalars are known by their abstract classes, but for its booleans.
+    if type(value).__name__ in ("bool", "bool_"):
+        return Kind.BOOLEAN, b"true" if value else b"false"
+    if isinstance(value, numbers.Integral):
+        if -(1 << 63) <= int(value) < 1 << 63:
+            return Kind.INTEGER, b"%d" % int(value)
+    elif isinstance(value, numbers.Real):
+        return Kind.FLOAT, struct.pack("<d", value)
+    return Kind.TEXT, _spell(value, MAX_VALUE)
+
+
+def _spell(value: object, most: int) -> bytes:
+    return str(value)[:most].replace("\0", r"\x00").encode(errors="backslashreplace")
+
+
+def warn_of_lost_attribute() -> None:
+    _warnings.once("the queue had no room for an attribute; a span that is still open is then dropped")
+
+
+def decorate(
+    open_span: Callable[..., AbstractContextManager[object]] | None, function: Any, attributes: object = None
+) -> Any:
     """`function`, with a fresh span around each call. Without `open_span` it is only checked."""
     import inspect
 
     if isinstance(function, staticmethod | classmethod):
-        return type(function)(decorate(open_span, function.__func__))
+        return type(function)(decorate(open_span, function.__func__, attributes))
     if not callable(function):
         raise TypeError(f"a span decorates a function, not {function!r}")
     bodies = function, type(function).__call__
@@ -63,6 +112,8 @@ def decorate(open_span: Callable[[], AbstractContextManager[object]] | None, fun
         raise TypeError(f"{function!r} is a generator, which returns before its work is done: use `with` inside it")
     if open_span is None:
         return function
+    if attributes is not None:
+        open_span = functools.partial(open_span, attributes=attributes)
 
     async def timed_coroutine(*arguments: Any, **keywords: Any) -> Any:
         with open_span():

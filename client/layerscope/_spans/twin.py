@@ -13,8 +13,18 @@ from contextvars import ContextVar
 from time import monotonic_ns
 from typing import Any, TypeVar
 
-from layerscope._spans.slow_paths import MEASURED, current_task, decorate, read_options
+from layerscope._spans.slow_paths import (
+    MEASURED,
+    current_task,
+    decorate,
+    read_options,
+    spell_attribute,
+    warn_of_lost_attribute,
+)
+from layerscope._spans.twin_usage import Reading, reading_at, used_since
+from layerscope_protocol.attributes import Kind
 from layerscope_protocol.span_records import (
+    ATTRIBUTE,
     END,
     EXECUTION,
     FIRST_GUID,
@@ -22,6 +32,8 @@ from layerscope_protocol.span_records import (
     INFERENCE,
     LANES,
     LOAD,
+    PIECE,
+    PIECE_TEXT,
     RECORD,
     WORKLOAD,
 )
@@ -61,6 +73,8 @@ class Queue:
         self.capacity = capacity
         self.active = True
         self.closed = False
+        self.measures_usage = False
+        """Whether each inference says what its thread used."""
         self.recorded = self.dropped = self.sampled_out = 0
         self.next_guid = FIRST_GUID
         self.lanes_used = 0
@@ -92,8 +106,11 @@ class Queue:
         return _new_span(site, _Details(*read_options(**options)) if options else None)
 
     def take(self, most: int, /) -> bytes:
-        """Remove the oldest records. Only one thread may take."""
-        records = bytes(self._records[: max(most, 0) * _SIZE])
+        """Remove the oldest records, and more if an attribute would be cut in two. Only one thread may take."""
+        size = min(max(most, 0), len(self)) * _SIZE
+        while size and self._records[size - 4] == ATTRIBUTE and self._records[size - 1]:
+            size += _SIZE
+        records = bytes(self._records[:size])
         del self._records[: len(records)]
         return records
 
@@ -193,11 +210,15 @@ class _Details:
         end: int = MEASURED,
         device: bool = False,
         valid: bool = True,
+        attributes: dict[Any, Any] | None = None,
     ) -> None:
         self.options = parent, start, end, device, valid
+        self.attributes = attributes
+        self.usage: tuple[Reading, int] | None = None
+        """At an inference's start, with the time of that."""
         self.again: list[Span] = []
         self.head = 0
-        self.owns_lane = self.job = False
+        self.owns_lane = self.job = self.spoiled = False
 
 
 class Span:
@@ -216,8 +237,47 @@ class Span:
 
     def __call__(self, function: _Function, /) -> _Function:
         site = self._site
-        timed: _Function = decorate(None if site is None or site.queue.closed else site.open, function)
+        attributes = self._details and self._details.attributes
+        timed: _Function = decorate(None if site is None or site.queue.closed else site.open, function, attributes)
         return timed
+
+    def set(self, key: str, value: str | float | bool | None, /) -> None:
+        """Give the span an attribute: before it starts, while it is open, or after it has ended."""
+        if self._site is None:
+            return
+        if self._state:
+            self._add_attribute(self._site.queue, key, value)
+        elif type(key) is str:
+            details = self._details = self._details or _Details()
+            details.attributes = {**(details.attributes or {}), key: value}
+
+    def _add_attribute(self, queue: Queue, key: object, value: object) -> None:
+        """A span that lacks an attribute must not pass for whole, any more than one that lacks a child."""
+        is_sent = self._guid and not queue.closed and self._place.records is queue._records
+        if not is_sent or not (spelt := spell_attribute(key, value)):
+            return
+        pieces = self._pieces(*spelt)
+        if queue._has_room(len(pieces) // _SIZE, False):
+            self._place.records += pieces
+            return
+        warn_of_lost_attribute()
+        if self._state != _ENDED:
+            if self._details and self._place.inference is None:
+                self._details.spoiled = True
+            _spoil(self._place.inference)
+
+    def _pieces(self, kind: bytes, text: bytes) -> bytes:
+        guid, root, starts = self._guid, self._place.root, range(0, len(text), PIECE_TEXT)
+        return b"".join(
+            PIECE.pack(guid, root, text[at:], ATTRIBUTE, min(len(text) - at, PIECE_TEXT), kind, at != starts[-1])
+            for at in starts
+        )
+
+    def _add_usage(self, queue: Queue, before: Reading, duration_ns: int) -> None:
+        """It is left out rather than waited for."""
+        for key, value in used_since(before, duration_ns).items():
+            if len(queue) < queue.capacity:
+                self._place.records += self._pieces(Kind.USAGE.encode(), b"%b\0%d" % (key.encode(), value))
 
     def __enter__(self) -> Span:
         site = self._site
@@ -284,7 +344,9 @@ class Span:
             inference.open = False
         if not self._guid or queue.closed or (records := place.records) is not queue._records:
             return None
-        if inference is None or not inference.fate:
+        if not (inference.fate if inference is not None else details is not None and details.spoiled):
+            if details is not None and details.usage and place.thread == queue._thread.id:
+                self._add_usage(queue, details.usage[0], end - details.usage[1])
             failure = 0
             if kind is not None and kind is not GeneratorExit and (find := queue.find_failure):
                 failure = find(kind)
@@ -304,7 +366,7 @@ class Span:
             on_use()
         details = self._details = self._details or _Details()
         if self._state:
-            details.again.append(again := _new_span(site, _Details(*details.options)).__enter__())
+            details.again.append(again := _new_span(site, _Details(*details.options, details.attributes)).__enter__())
             return again
         given_parent, start, _, device, valid = details.options
         place = _Place(queue)
@@ -345,8 +407,13 @@ class Span:
         elif site.slot >= 0:
             # An input's or output's workload is numbered after the span that declared it.
             subject = inference.guid + (1 + site.slot) * GUID_STRIDE if inference and not fresh else guid + GUID_STRIDE
-        start = monotonic_ns() if start < 0 else start
+        if start < 0:
+            start = monotonic_ns()
+            if site.kind == INFERENCE and queue.measures_usage:
+                details.usage = reading_at(start), start
         queue._records += _pack(guid, place.root, head, subject, start, place.thread, site.kind, place.lane, device)
+        for key, value in list(details.attributes.items()) if details.attributes else ():
+            self._add_attribute(queue, key, value)
         return self
 
 
@@ -417,7 +484,12 @@ def _decide(site: Site, inference: _Inference | None, records: int, valid: bool)
         admitted = valid and queue._has_room(records, inference is None)
     finally:
         queue.dropped += not admitted
-        # An inference with a part missing must not pass for whole, so it gets no end.
-        while valid and not admitted and inference is not None and inference.open:
-            inference.fate, inference = _DROPPED, inference.around
+        if valid and not admitted:
+            _spoil(inference)
     return _KEPT if admitted else _DROPPED
+
+
+def _spoil(inference: _Inference | None) -> None:
+    """An inference with a part missing must not pass for whole, so it gets no end. Nor do those around it."""
+    while inference is not None and inference.open:
+        inference.fate, inference = _DROPPED, inference.around

@@ -17,25 +17,36 @@ from layerscope import _lifecycle
 from layerscope._client import Client
 from layerscope._log import Warnings
 from layerscope._shared_client import shared_client
-from layerscope.onnxruntime._window import ProfileWindow, Run
+from layerscope.onnxruntime._later import LaterWindows
+from layerscope.onnxruntime._window import NodeLayers, ProfileWindow, Run
+from layerscope.onnxruntime._work import Inputs, Work
 from layerscope_protocol.onnxruntime_profile import Interval
 
 _PROFILE_RUNS = 50
 _PROFILE_BYTES = 64_000_000
 """Events cannot be counted until the end, and a loop makes thousands in one run, of about 3 kB each."""
+_NO_WORK: Work = {}
 _warnings = Warnings()
 _Session: Any = onnxruntime.InferenceSession
 _options_in_use: "weakref.WeakValueDictionary[tuple[int, int], threading.Lock]" = weakref.WeakValueDictionary()
 
 
-def _timed(method: Callable[..., Any]) -> Callable[..., Any]:
+def _timed(method: Callable[..., Any], feed: str | None = None) -> Callable[..., Any]:
+    """`feed` names the second parameter, if that maps names to inputs. Only then can another session take the run."""
+
     @functools.wraps(method)
     def run(self: "InferenceSession", /, *arguments: Any, **keywords: Any) -> Any:
-        window = self._layerscope_window
+        window, work = self._layerscope_window, None
+        if feed:
+            later = self._layerscope_later
+            may_open = later and later.is_wanted and (window is None or window.ended)
+            if later and may_open and (stand_in := later.session_for_a_run(self._load_again)):
+                return run(stand_in, *arguments, **keywords)
+            work = self._layerscope_inputs.work(arguments[1] if len(arguments) > 1 else keywords.get(feed))
+        span, finished = self._layerscope_network.inference(attributes=work or _NO_WORK), None
         if window is None or window.ended:
-            with self._layerscope_network.inference():
+            with span:
                 return method(self, *arguments, **keywords)
-        span, finished = self._layerscope_network.inference(), None
         window.enter()
         try:
             start = time.monotonic_ns()
@@ -50,14 +61,17 @@ def _timed(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class InferenceSession(_Session):  # type: ignore[misc]
-    """ONNX Runtime's session, with four more keywords.
+    """ONNX Runtime's session, with five more keywords.
 
     `name` is the network's in reports. The first `profile_runs` runs get node times. It defaults to
     `LAYERSCOPE_PROFILE_RUNS`, or 50. Node times end sooner if the process grows by `profile_bytes` meanwhile.
+    `profile_every` is the seconds until the next such window, and defaults to `LAYERSCOPE_PROFILE_EVERY`, or never.
     `client` defaults to one that the process shares.
     """
 
     _layerscope_window: ProfileWindow | None = None
+    _layerscope_later: LaterWindows | None = None
+    _layerscope_stands_in = False
 
     def __init__(
         self,
@@ -67,6 +81,7 @@ class InferenceSession(_Session):  # type: ignore[misc]
         name: str | None = None,
         profile_runs: int | None = None,
         profile_bytes: int = _PROFILE_BYTES,
+        profile_every: float | None = None,
         client: Client | None = None,
         **keywords: Any,
     ) -> None:
@@ -75,9 +90,14 @@ class InferenceSession(_Session):  # type: ignore[misc]
         for keyword, limit in ("profile_runs", profile_runs), ("profile_bytes", profile_bytes):
             if not isinstance(limit, int) or limit < 0:
                 raise ValueError(f"{keyword} must be an integer, 0 or more, not {limit!r}")
+        if profile_every is None:
+            profile_every = _default_profile_every()
+        elif not isinstance(profile_every, int | float) or not profile_every >= 0:
+            raise ValueError(f"profile_every must be a number of seconds, 0 or more, not {profile_every!r}")
         client = client or shared_client()
         options = onnxruntime.SessionOptions() if sess_options is None else sess_options
         self._layerscope_settings = options, profile_runs, profile_bytes, client
+        self._layerscope_providers, self._layerscope_layers = (arguments, keywords), NodeLayers()
         with self._opening_window():
             start = time.monotonic_ns()
             super().__init__(path_or_bytes, options, *arguments, **keywords)
@@ -88,6 +108,26 @@ class InferenceSession(_Session):  # type: ignore[misc]
             self._layerscope_network = client.network(name)
             with self._layerscope_network.loading(start_ns=start, end_ns=end):
                 pass
+        self._layerscope_inputs = Inputs(self)
+        if profile_runs and not client._queue.closed:
+            self._layerscope_later = LaterWindows(path_or_bytes, profile_every, self._layerscope_network, client)
+
+    def profile_again(self) -> None:
+        """Open another window of node times, with the next run that is in none."""
+        if self._layerscope_later:
+            self._layerscope_later.open_next()
+
+    def _load_again(self) -> "InferenceSession":
+        """A session with a window of its own, which records into this one's network."""
+        assert self._layerscope_later
+        other = object.__new__(InferenceSession)
+        other._layerscope_settings, other._layerscope_network = self._layerscope_settings, self._layerscope_network
+        other._layerscope_layers, other._layerscope_inputs = self._layerscope_layers, self._layerscope_inputs
+        other._layerscope_stands_in = True
+        arguments, keywords = self._layerscope_providers
+        with other._opening_window():
+            _Session.__init__(other, self._layerscope_later.model, self._layerscope_settings[0], *arguments, **keywords)
+        return other
 
     @contextlib.contextmanager
     def _opening_window(self) -> Iterator[None]:
@@ -101,7 +141,9 @@ class InferenceSession(_Session):  # type: ignore[misc]
                 # The folder goes at once, so that nothing is left behind however the process ends.
                 file = open(os.path.join(folder, max(made)), "rb", buffering=0)  # noqa: SIM115 - the window closes it
                 origin = self.get_profiling_start_time_ns()
-                self._layerscope_window = ProfileWindow(network, runs, most_growth, file, origin)
+                self._layerscope_window = ProfileWindow(
+                    network, runs, most_growth, file, origin, self._layerscope_layers
+                )
                 self._layerscope_ending = functools.partial(_end_window, weakref.ref(self))
                 _lifecycle.before_close[self._layerscope_ending] = client
             elif wanted and options.enable_profiling and not folder:
@@ -113,9 +155,9 @@ class InferenceSession(_Session):  # type: ignore[misc]
             copy = self.get_session_options()
             copy.enable_profiling, copy.profile_file_prefix = False, options.profile_file_prefix
 
-    run = _timed(_Session.run)
+    run = _timed(_Session.run, "input_feed")
     run_with_iobinding = _timed(_Session.run_with_iobinding)
-    run_with_ort_values = _timed(_Session.run_with_ort_values)
+    run_with_ort_values = _timed(_Session.run_with_ort_values, "input_dict_ort_values")
     run_with_ortvaluevector = _timed(_Session.run_with_ortvaluevector)
 
     def run_async(
@@ -126,11 +168,11 @@ class InferenceSession(_Session):  # type: ignore[misc]
             window = None
         if window:
             window.enter()
-        start = time.monotonic_ns()
+        work, start = self._layerscope_inputs.work(input_feed), time.monotonic_ns()
 
         def done(outputs: Any, data: Any, error: str) -> None:
             end = time.monotonic_ns()
-            span = self._layerscope_network.inference(start_ns=start, end_ns=end).__enter__()
+            span = self._layerscope_network.inference(start_ns=start, end_ns=end, attributes=work).__enter__()
             span.__exit__(RuntimeError if error else None, None, None)
             if window:
                 window.leave(None if error else Run(Interval(start, end, 0), span), self._end_own_profile)
@@ -145,6 +187,7 @@ class InferenceSession(_Session):  # type: ignore[misc]
 
     def end_profiling(self) -> Any:
         """Send the node times so far, and take no more. If the profiler was the application's, give its file."""
+        self._end_later_window()
         if self._layerscope_window is None:
             return super().end_profiling()
         self._layerscope_window.end(self._end_own_profile)
@@ -153,6 +196,9 @@ class InferenceSession(_Session):  # type: ignore[misc]
     def set_providers(self, *arguments: Any, **keywords: Any) -> Any:
         """This makes a new session underneath, and the old one's profiler goes with it."""
         window = self._layerscope_window
+        self._end_later_window()
+        others = {name: value for name, value in self._layerscope_providers[1].items() if "provider" not in name}
+        self._layerscope_providers = arguments, others | keywords
         opening = self._opening_window() if window and window.unused else contextlib.nullcontext()
         if window:
             window.end(self._end_own_profile, patient=False)
@@ -170,8 +216,13 @@ class InferenceSession(_Session):  # type: ignore[misc]
             return
         if self._layerscope_window:
             self._layerscope_window.end(self._end_own_profile)
-        if network := vars(self).get("_layerscope_network"):
+        self._end_later_window()
+        if (network := vars(self).get("_layerscope_network")) and not self._layerscope_stands_in:
             network.unload()
+
+    def _end_later_window(self) -> None:
+        if stand_in := self._layerscope_later and self._layerscope_later.stand_in:
+            stand_in.end_profiling()
 
     def _end_own_profile(self) -> None:
         _lifecycle.before_close.pop(self._layerscope_ending, None)
@@ -183,6 +234,15 @@ def _default_profile_runs() -> int:
     if given and not given.isdecimal():
         _warnings.once("LAYERSCOPE_PROFILE_RUNS is ignored: %r is not a whole number", given)
     return int(given) if given.isdecimal() else _PROFILE_RUNS
+
+
+def _default_profile_every() -> float | None:
+    given = os.environ.get("LAYERSCOPE_PROFILE_EVERY", "").strip()
+    if given.replace(".", "", 1).isdecimal():
+        return float(given)
+    if given:
+        _warnings.once("LAYERSCOPE_PROFILE_EVERY is ignored: %r is not a number of seconds", given)
+    return None
 
 
 def _end_window(reference: weakref.ref[InferenceSession]) -> None:

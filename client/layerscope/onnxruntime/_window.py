@@ -12,6 +12,7 @@ import tempfile
 import threading
 import time
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from typing import BinaryIO, NamedTuple
 
@@ -19,7 +20,7 @@ from layerscope._network import Layer, Network
 from layerscope._spans.kernel import Span
 from layerscope_protocol.labels import NODES_AWAITED
 from layerscope_protocol.onnxruntime_events import read_events
-from layerscope_protocol.onnxruntime_profile import Execution, Interval, Profile
+from layerscope_protocol.onnxruntime_profile import Execution, Interval, Node, Profile
 
 _PATIENCE = 2.0
 """Seconds that a thread waits for the runs under way, before it leaves the ending to one of those."""
@@ -35,18 +36,25 @@ class Run(NamedTuple):
     span: Span
 
 
+NodeLayers = dict[tuple[Layer | None, Node, int], Layer]
+"""By the layer around it, the node without its shapes, and how many such come before. A model's windows share it."""
+
+
 class ProfileWindow:
     """Counts a session's first runs, then ends the profiler and records their nodes.
 
     ONNX Runtime can throw in a run that is under way when its profiler ends, so that waits for a gap.
     """
 
-    def __init__(self, network: Network, size: int, most_growth: int, file: BinaryIO, origin_unix_ns: int) -> None:
+    def __init__(
+        self, network: Network, size: int, most_growth: int, file: BinaryIO, origin_unix_ns: int, layers: NodeLayers
+    ) -> None:
         self.ended = False
         self._most_growth = most_growth
         self._network, self._size, self._file = network, size, file
         self._origin = origin_unix_ns - time.time_ns() + time.monotonic_ns()
-        self._layers: dict[tuple[Layer | None, int], Layer] = {}
+        self._layers = layers
+        self._keys: list[tuple[Node, int]] = []
         self._begin()
         _windows.add(self)
         network._note(NODES_AWAITED)
@@ -117,6 +125,10 @@ class ProfileWindow:
     def _send(self, profile: Profile) -> None:
         """Match each of the profile's runs to one of ours, by time, and record its nodes there."""
         runs, self._runs = sorted(self._runs, key=lambda run: run.time), []
+        seen = Counter[Node]()
+        for node in (each._replace(shapes="") for each in profile.nodes):
+            self._keys.append((node, seen[node]))
+            seen[node] += 1
         for theirs, executions in profile.placed():
             middle = self._origin + (theirs.start_ns + theirs.end_ns) // 2
             started = bisect.bisect_right(runs, middle, key=lambda run: run.time.start_ns)
@@ -128,9 +140,9 @@ class ProfileWindow:
 
     def _record(self, profile: Profile, executions: list[Execution], parent: Span, container: Layer | None) -> None:
         for number, (start, end, _), children in executions:
-            node = profile.nodes[number]
-            if (layer := self._layers.get((container, number))) is None:
-                layer = self._layers[container, number] = self._network.layer(
+            node, key = profile.nodes[number], (container, *self._keys[number])
+            if (layer := self._layers.get(key)) is None:
+                layer = self._layers[key] = self._network.layer(
                     node.name, op=node.op, backend=node.provider, shapes=node.shapes, parent=container
                 )
             start, end = self._origin + start, self._origin + end

@@ -16,11 +16,21 @@ import torch
 from layerscope._client import Client
 from layerscope._log import Warnings
 from layerscope._shared_client import shared_client
-from layerscope.torch._tree import ModuleLayer, declare, describe_first_call, note_if_hidden, type_name, uncompiled
+from layerscope.torch._requests import Requests
+from layerscope.torch._tree import (
+    ModuleLayer,
+    declare,
+    describe_first_call,
+    encoders_of,
+    note_if_hidden,
+    type_name,
+    uncompiled,
+)
+from layerscope.torch._work import Call
 
 _OUTSIDE = (
     "Modules were called outside a call of the model, as by model.forward(x) in place of model(x), "
-    "or on another thread. Their times are counted, but belong to no inference."
+    "or on another thread. Each such call counts as an inference, and --split module shows them apart."
 )
 _MOST_AUTOMATIC = 256
 """Networks. A program that makes a new kind for every request must not fill the report, or its own memory."""
@@ -47,6 +57,7 @@ class Instrumentation:
     """What `instrument` gives. As a context manager, it is removed at the end of the block."""
 
     def __init__(self, model: Any, name: str | None, depth: int | None, client: Client) -> None:
+        self._client = client
         self._network = client.network(type_name(model) if name is None else name)
         self._depth = depth
         self._by_path: dict[str, ModuleLayer] = {}
@@ -56,6 +67,7 @@ class Instrumentation:
     def _attach(self, model: Any) -> None:
         self._key = id(model)
         self._members = declare(model, self._network, self._depth, self._by_path)
+        self._encoders = encoders_of(model)
         self._finalizer = weakref.finalize(model, self._vacate)
         self._finalizer.atexit = False
         _models[self._key] = self
@@ -73,15 +85,39 @@ class Instrumentation:
         if _models.get(self._key) is self:
             del _models[self._key]
         self._members.clear()
+        self._encoders.clear()
         self._network.unload()
         if not _models and _automatic_left is None and _Module.__call__ is _call:
             _Module.__call__ = _original
+            requests.restore()
 
     def __enter__(self) -> "Instrumentation":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.remove()
+
+    def _has(self, key: int) -> bool:
+        """An encoder is known even if it lies deeper than the layers go, as `generate` calls it on its own."""
+        return key in self._members or key in self._encoders
+
+    def _infer(self, key: int, module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """A call from outside the model, of the model or of a part of it."""
+        member, call = self._members.get(key) or self._members[self._key], None
+        with contextlib.suppress(Exception):  # A tensor's subclass may refuse any question.
+            call = Call(arguments, keywords)
+            if key == self._key:
+                call.of_the_model(has_encoder=bool(self._encoders))
+            else:
+                call.of_a_part(self._encoders.get(key) or member.layer.name, is_encoder=key in self._encoders)
+        if key != self._key and key not in self._encoders:
+            self._network._note(_OUTSIDE)
+        with self._network.inference(attributes=call.work if call else None) as inference:
+            outputs = self._call(member, module, arguments, keywords)
+        with contextlib.suppress(Exception):
+            for name, value in call.further_work(outputs).items() if call else ():
+                inference.set(name, value)
+        return outputs
 
     def _call(self, member: ModuleLayer, module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         with member.run():
@@ -108,6 +144,8 @@ def instrument(
         earlier.remove()
     instrumentation = Instrumentation(model, name, depth, client or shared_client())
     _stand_in()
+    requests.watch_generate(type(uncompiled(model)))
+    requests.watch_pipelines()
     return instrumentation
 
 
@@ -120,6 +158,20 @@ def instrument_all() -> None:
     global _automatic_left
     _automatic_left = _MOST_AUTOMATIC
     _stand_in()
+    requests.watch_every_module()
+
+
+def _client_for(model: Any) -> Client | None:
+    """The model may also hold the one that is instrumented."""
+    if known := _models.get(id(model)):
+        return known._client
+    if _automatic_left is not None:
+        return shared_client()
+    parts = model.modules() if isinstance(model, _Module) and _models else ()
+    return next((known._client for part in parts if (known := _models.get(id(part)))), None)
+
+
+requests = Requests(_client_for)
 
 
 def _stand_in() -> None:
@@ -141,18 +193,15 @@ def _call(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or _backward_pass() != -1:
         return _original(self, *arguments, **keywords)
     owner, key = _find_owner(self, running)
-    if owner is None or (member := owner._members.get(key)) is None:
+    if owner is None or not (key in owner._members if owner is running else owner._has(key)):
         return _original(self, *arguments, **keywords)
     if key != id(self):
         note_if_hidden(owner._network, self)
     token = _running.set(owner)
     try:
-        if key == owner._key and owner is not running:
-            with owner._network.inference():
-                return owner._call(member, self, arguments, keywords)
-        if owner is not running:
-            owner._network._note(_OUTSIDE)
-        return owner._call(member, self, arguments, keywords)
+        if owner is running:
+            return owner._call(owner._members[key], self, arguments, keywords)
+        return owner._infer(key, self, arguments, keywords)
     finally:
         _running.reset(token)
 
@@ -173,7 +222,7 @@ def _find_owner(module: Any, running: Instrumentation | None) -> tuple[Instrumen
         if running:
             continue
         for owner in [*_models.values()]:
-            if key in owner._members:
+            if owner._has(key):
                 return owner, key
     if running or _automatic_left is None:
         return None, id(module)

@@ -63,10 +63,20 @@ def declare(model: Any, network: Network, depth: int | None, by_path: dict[str, 
     return members
 
 
+def encoders_of(model: Any) -> dict[int, str]:
+    """The path of each module called `encoder` that has a `decoder` beside it, by its id."""
+    found = {}
+    for path, module in model.named_modules():
+        children = vars(module).get("_modules")
+        if isinstance(children, dict) and all(children.get(half) is not None for half in ("encoder", "decoder")):
+            found[id(children["encoder"])] = f"{path}.encoder".lstrip(".")
+    return found
+
+
 def describe_first_call(network: Network, member: ModuleLayer, module: Any, inputs: Any, outputs: Any) -> None:
-    given, made = list(_tensors(inputs)), list(_tensors(outputs))
+    given, made = list(tensors_in(inputs)), list(tensors_in(outputs))
     device = next((tensor.device.type for tensor in made + given), "")
-    shapes = format_shapes([*map(_shape, given)], [*map(_shape, made)])
+    shapes = format_shapes([*map(shape_of, given)], [*map(shape_of, made)])
     network._amend(member.layer, backend=device, shapes=shapes)
     if device not in ("", "cpu"):
         network._note(_HOST_TIME.format(device))
@@ -106,13 +116,13 @@ def _hidden_by(module: Any) -> str | None:
     return None
 
 
-def _tensors(value: Any, depth: int = 0) -> Iterator[Any]:
+def tensors_in(value: Any, depth: int = 0) -> Iterator[Any]:
     if isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, tuple | list | Mapping) and depth < _DEEPEST_CONTAINER:
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors(item, depth + 1)
+            yield from tensors_in(item, depth + 1)
 
 
-def _shape(tensor: Any) -> list[object]:
+def shape_of(tensor: Any) -> list[object]:
     return ["nested"] if tensor.is_nested else list(tensor.shape)

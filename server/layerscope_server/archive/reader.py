@@ -86,6 +86,12 @@ class ArchivedIndex:
     def table(self, name: str, part: int) -> Path:
         return self.storage.local_file(self.parts[part].table(name), self.downloads.folder)
 
+    def attributes(self, part: int) -> Path | None:
+        try:
+            return self.table("attributes", part)
+        except MissingError:
+            return None
+
     def definitions(self, name: str) -> Path:
         digest, known = self.digests[name], self.downloads.definitions
         if digest not in known:

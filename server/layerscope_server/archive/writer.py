@@ -139,6 +139,8 @@ class Archiver:
         files = {piece.capture: capture} | {piece.table(n): part.path / f"{n}.parquet" for n in layout.GROWING}
         if not part.start and (recording.path / ORIGINAL).exists():
             files[piece.original] = recording.path / ORIGINAL
+        if (attributes := part.path / "attributes.parquet").exists():
+            files[piece.table("attributes")] = attributes
         if (layer_summary := recording.layer_summary_path(part.start, part.end)).exists():
             files[piece.layer_summary] = layer_summary
         digests = {}

@@ -1,5 +1,6 @@
 """`layerscope diff`"""
 
+import contextlib
 import math
 import os
 import sys
@@ -70,18 +71,23 @@ def command(
     """
     found = {"BASE": find_sources(store, base, archive), "NEW": find_sources(store, new, archive)}
     give_way_to(*found["BASE"], *found["NEW"])
-    from layerscope_server.diff.compute import compare, read_runs, sample_of
+    from layerscope_server.diff.compute import compare, pieces_to_compare, read_runs, sample_of
     from layerscope_server.diff.model import Outcome
     from layerscope_server.diff.outline import present
 
     check_output(output, found["BASE"] + found["NEW"])
-    runs, notes = [], []
-    for (side, sources), text in zip(found.items(), (base, new), strict=True):
-        drawn = sample_of(sources) if is_terms(text) else sources
-        if len(drawn) < len(sources):
-            notes.append(f"Of the {len(sources):,} recordings of {text}, {len(drawn):,} were drawn at random.")
-        with opened(drawn) as snapshots, progress_bar(f"Reading {side}") as progress:
-            runs.append(read_runs(flags.selection(snapshots), flags.grouping(), progress))
+    notes, sides = [], {}
+    with contextlib.ExitStack() as stack:
+        for (side, sources), text in zip(found.items(), (base, new), strict=True):
+            drawn = sample_of(sources) if is_terms(text) else sources
+            if len(drawn) < len(sources):
+                notes.append(f"Of the {len(sources):,} recordings of {text}, {len(drawn):,} were drawn at random.")
+            sides[side] = stack.enter_context(opened(drawn))
+        both, grouping, runs = flags.selection(sides["BASE"] + sides["NEW"]), flags.grouping(), []
+        pieces = pieces_to_compare(both, grouping)
+        for side, snapshots in sides.items():
+            with progress_bar(f"Reading {side}") as progress:
+                runs.append(read_runs(both.of(*snapshots), grouping, pieces, progress))
     before, after = runs
     diff = compare(
         before, after, fail_above=fail_above, min_share=min_share, network=flags.network, relative=relative, by=flags.by

@@ -16,6 +16,7 @@ from layerscope_server.text import ARMNN_OPTIONS
 if TYPE_CHECKING:
     from layerscope_server.store.folder import Store
     from layerscope_server.store.recording import Recording
+    from layerscope_server.store.snapshot import Snapshot
 
 
 @click.command("record", context_settings={"allow_interspersed_args": False})
@@ -65,10 +66,23 @@ def command(
 
 
 def _report_on(recordings: "list[Recording]", flags: Flags, format_: str, output: Path | None) -> None:
-    """Each process gets a report of its own. With `--network`, they are added up, as not all need have it."""
+    """With `--network` or a condition on attributes, all are added up, as not all need have what is asked for."""
     with opened(recordings) as snapshots:
-        write_reports([snapshots] if flags.network else [[each] for each in snapshots], flags, format_, output)
-    largest = max(snapshots, key=lambda snapshot: snapshot.spans)
-    say(f"See {'the largest' if snapshots[1:] else 'it'} again with: layerscope report {largest.id}")
-    if snapshots[1:]:
-        say(f"See them all in one with: layerscope report {','.join(each.id for each in snapshots)}")
+        runs = [snapshots] if flags.network or flags.where or flags.split else _runs(snapshots)
+        write_reports(runs, flags, format_, output)
+    largest = max(runs, key=lambda run: sum(snapshot.spans for snapshot in run))
+    say(f"See {'the largest' if runs[1:] else 'it'} again with: layerscope report {_ids(largest)}")
+    if runs[1:]:
+        say(f"See them all in one with: layerscope report {_ids(snapshots)}")
+
+
+def _ids(snapshots: "list[Snapshot]") -> str:
+    return ",".join(each.id for each in snapshots)
+
+
+def _runs(snapshots: "list[Snapshot]") -> "list[list[Snapshot]]":
+    if not snapshots[1:]:
+        return [snapshots]
+    from layerscope_server.query.workers import group_workers
+
+    return group_workers(snapshots)

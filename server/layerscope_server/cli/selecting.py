@@ -10,6 +10,7 @@ import click
 
 from layerscope_server.cli.options import archive_option, combined
 from layerscope_server.cli.service_options import Quantity
+from layerscope_server.query.conditions import Condition
 
 if TYPE_CHECKING:
     from layerscope_server.query.grouping import Grouping
@@ -36,12 +37,18 @@ class Flags:
     since: int | None = None
     until: int | None = None
     inferences: tuple[int | None, int | None] = (None, None)
+    where: tuple[Condition, ...] = ()
+    split: str | None = None
     by: str = "layer"
     percentiles: str | None = None
 
     def selection(self, sources: "Sequence[Snapshot]") -> "Selection":
         from layerscope_server.query.selection import Selection
 
+        if keys := [*(each.key for each in self.where), *filter(None, [self.split])]:
+            from layerscope_server.query.choosing import check_keys
+
+            check_keys(sources, keys)
         first, last = self.inferences
         return Selection(
             sources,
@@ -51,12 +58,13 @@ class Flags:
             first=first,
             last=last,
             warmup=self.warmup,
+            where=self.where,
         )
 
     def grouping(self, keys: Sequence[str] = ()) -> "Grouping":
         from layerscope_server.query.grouping import Grouping
 
-        return Grouping(self.by, keys)
+        return Grouping(self.by, keys, self.split)
 
     def exact(self, sources: "Sequence[Snapshot]", format_: str) -> bool:
         """Whether percentiles are to be. A program that reads them gets no estimate unasked."""
@@ -78,10 +86,21 @@ def _numbers(_context: click.Context, _parameter: click.Parameter, text: str | N
 
 _OPTIONS: dict[str, dict[str, Any]] = {
     "network": {"metavar": "NAME_OR_ID", "help": "Only this network."},
-    "warmup": {"type": click.IntRange(0), "metavar": "N", "help": "Leave out each network's first N inferences."},
+    "warmup": {
+        "type": click.IntRange(0),
+        "metavar": "N",
+        "help": "Leave out each network's first N inferences, or requests.",
+    },
     "since": {"type": _TIME, "help": "Only from this long after a recording's first span or sample."},
     "until": {"type": _TIME, "help": "Only up to this long after a recording's first span or sample."},
     "inferences": {"metavar": "N[-M]", "callback": _numbers, "help": "Only these, counting from 1 in each network."},
+    "where": {
+        "metavar": "KEY=VALUE",
+        "multiple": True,
+        "callback": lambda _context, _parameter, texts: tuple(map(Condition.parse, texts)),
+        "help": "Only inferences with this attribute. Also KEY>NUMBER and KEY<NUMBER. May be repeated.",
+    },
+    "split": {"metavar": "KEY", "help": "Answer for each value of this attribute, or each range of values."},
     "by": {
         "type": click.Choice(["layer", "op", "backend"]),
         "default": "layer",
@@ -92,7 +111,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "help": "approximate is quick, and within 0.5%. By default, exact in JSON and CSV, and under 5 million spans.",
     },
 }
-SELECTING = ("network", "warmup", "since", "until", "inferences")
+SELECTING = ("network", "warmup", "since", "until", "inferences", "where", "split")
 ALL = tuple(_OPTIONS)
 
 

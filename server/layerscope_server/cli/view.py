@@ -75,8 +75,9 @@ def _what_to_show(
     if not sources:
         store.recordings()  # refuses a store of another format
         return store, ""
-    settings = {name: getattr(flags, name) for name in ("network", "warmup", "by", "percentiles")}
-    query = urlencode({name: value for name, value in settings.items() if value != getattr(selecting.Flags(), name)})
+    settings = {name: getattr(flags, name) for name in ("network", "warmup", "by", "percentiles", "split")}
+    given = {name: value for name, value in settings.items() if value != getattr(selecting.Flags(), name)}
+    query = urlencode(given | ({"where": "\n".join(map(str, flags.where))} if flags.where else {}))
     query = query and f"?{query}"
     fixed = selecting.Flags(since=flags.since, until=flags.until, inferences=flags.inferences)
     if len(sources) == 1 and isinstance(sources[0], Recording) and fixed == selecting.Flags():

@@ -3,7 +3,7 @@
 import math
 import random
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -14,11 +14,14 @@ from layerscope_server.diff.gate import judge
 from layerscope_server.diff.matching import Graph, match_layers, match_networks, unite
 from layerscope_server.diff.model import Change, Diff, NetworkDiff, Source, Unmatched, Verdict
 from layerscope_server.diff.runs import Measure, NetworkRun, Run, read_run
+from layerscope_server.query.conditions import Piece
 from layerscope_server.query.definitions import titles
 from layerscope_server.query.estimates import CONFIDENCE, FEWEST_RELATIVE, Estimate, Row, intervals, levelled
 from layerscope_server.query.grouping import Grouping
 from layerscope_server.query.selection import Selection
+from layerscope_server.query.splitting import implied_key, pieces_of
 from layerscope_server.store.captures import Progress, no_progress
+from layerscope_server.store.snapshot import Snapshot
 
 MOST_RUNS = 200
 """Of a side that is selected by terms. More would narrow the intervals little, and take minutes."""
@@ -52,10 +55,21 @@ def sample_of(sources: Sequence[_T]) -> list[_T]:
     return [sources[place] for place in sorted(drawn)]
 
 
-def read_runs(side: Selection, grouping: Grouping, progress: Progress = no_progress) -> list[Run]:
+def pieces_to_compare(both: Selection, grouping: Grouping) -> list[Piece]:
+    """Unasked, phases are compared apart: among decode steps, an encoder's runs would be trimmed off as stalls."""
+    key = grouping.split or implied_key(both.sources)
+    pieces = pieces_of(both, key) if key else []
+    return pieces if grouping.split or pieces[1:] else []
+
+
+def read_runs(
+    side: Selection, grouping: Grouping, pieces: Sequence[Piece] = (), progress: Progress = no_progress
+) -> list[Run]:
+    def read(source: Snapshot) -> Run:
+        return read_run(side.of(source), grouping, pieces)
+
     runs = []
-    several = len(side.sources) > 1
-    for run in in_parallel(lambda each: read_run(side.of(each), grouping), side.sources, _AT_ONCE, remote=several):
+    for run in in_parallel(read, side.sources, _AT_ONCE, remote=len(side.sources) > 1):
         runs.append(run)
         progress(len(runs), len(side.sources))
     return runs
@@ -84,16 +98,16 @@ def compare(
         new=[Source(id=run.id, process=run.process, loss=run.loss, notes=run.notes) for run in new],
     )
     chosen = Selection((), network=network).networks([run.network_names for run in (*base, *new)])
-    before, after = _gather(base, chosen[: len(base)], relative), _gather(new, chosen[len(base) :], relative)
-    partners = match_networks([side.graph for side in before], [side.graph for side in after])
-    matched = set(partners.values())
-    diff.removed_networks = [side.graph.name for i, side in enumerate(before) if side.chosen and i not in partners]
-    diff.added_networks = [side.graph.name for j, side in enumerate(after) if side.chosen and j not in matched]
-    tables = []
-    for i, j in sorted(partners.items()):
-        if before[i].chosen or after[j].chosen:
-            result, rows = _lay_out(before[i], after[j])
-            diff.networks.append(result)
+    tables, passed_over = [], []
+    for piece in dict.fromkeys(network.piece for run in (*base, *new) for network in run.networks):
+        found = [[each for each in run.networks if each.piece == piece] for run in (*base, *new)]
+        if all(each.is_minor for own in found for each in own):
+            passed_over.append(f"Not compared, for being few and brief: the inferences with {piece}.")
+            continue
+        before, after = (
+            _gather(found[side], chosen[side], relative) for side in (np.s_[: len(base)], np.s_[len(base) :])
+        )
+        for result, rows in _pair_up(diff, before, after, piece):
             rows = [(change, row) for change, row in rows if any(row[0]) and any(row[1])]
             result.relative = relative and len(rows) >= FEWEST_RELATIVE + 2
             if result.relative:  # The whole inference comes first, and stays as it was measured.
@@ -109,20 +123,39 @@ def compare(
             clear = Verdict.SLOWER if log > 0 else Verdict.FASTER
             change.verdict = clear if abs(log) > margin else Verdict.NO_CLEAR_CHANGE
     judge(diff, relative=relative)
+    diff.notes += passed_over
     known = {run.fingerprint for run in base if run.fingerprint}
     if again := next((run.id for run in new if run.fingerprint in known), None):
         diff.notes.append(f"{again} is on both sides, under this name or another.")
     return diff
 
 
-def _gather(runs: Sequence[Run], chosen: Sequence[set[int]], relative: bool) -> list[_Side]:
-    """`chosen` are the ids of the selected networks in each run."""
+def _pair_up(
+    diff: Diff, before: list[_Side], after: list[_Side], piece: Piece | None
+) -> Iterator[tuple[NetworkDiff, list[_Row]]]:
+    """Adds each network to the comparison, and gives those that have a partner."""
+    partners = match_networks([side.graph for side in before], [side.graph for side in after])
+    matched = set(partners.values())
+    for side in (*before, *after) if piece else ():
+        side.graph = side.graph._replace(name=f"{side.graph.name}, {piece}")
+    diff.removed_networks += [side.graph.name for i, side in enumerate(before) if side.chosen and i not in partners]
+    diff.added_networks += [side.graph.name for j, side in enumerate(after) if side.chosen and j not in matched]
+    for i, j in sorted(partners.items()):
+        if before[i].chosen or after[j].chosen:
+            result, rows = _lay_out(before[i], after[j])
+            result.split = str(piece) if piece else None
+            diff.networks.append(result)
+            yield result, rows
+
+
+def _gather(runs: Sequence[list[NetworkRun]], chosen: Sequence[set[int]], relative: bool) -> list[_Side]:
+    """`runs` have the networks of each recording, and `chosen` the ids of the selected ones."""
     found: list[list[NetworkRun]] = []
     wanted = set()
     # Two lone networks are taken for the same across the sides, but within a side they have to be alike.
-    for run, ids in zip(runs, chosen, strict=True):
-        known = match_networks([each.graph for each in run.networks], [each[0].graph for each in found], lone=False)
-        for index, each in enumerate(run.networks):
+    for networks, ids in zip(runs, chosen, strict=True):
+        known = match_networks([each.graph for each in networks], [each[0].graph for each in found], lone=False)
+        for index, each in enumerate(networks):
             place = known.get(index, len(found))
             if place == len(found):
                 found.append([])

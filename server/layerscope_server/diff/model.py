@@ -64,6 +64,8 @@ class Unmatched:
 class NetworkDiff:
     name: str
     base_name: str
+    split: str | None = None
+    """Which of its inferences these are, as in `phase=decode`. Both names then end in that."""
     base_runs: int
     new_runs: int
     """The recordings that were used: those with enough of its inferences, less the disturbed."""

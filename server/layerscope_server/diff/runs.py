@@ -1,19 +1,20 @@
 """A recording, reduced to the few numbers for each layer that a comparison needs."""
 
 import zlib
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from layerscope_server.diff.matching import Graph, Node
 from layerscope_server.query.caveats import Loss, about_the_stream
+from layerscope_server.query.conditions import Piece
 from layerscope_server.query.database import Database
 from layerscope_server.query.durations import Array
 from layerscope_server.query.estimates import FEWEST, Estimate, estimate, slowness
 from layerscope_server.query.grouping import NO_GROUP, Grouping
-from layerscope_server.query.inferences import InferenceSeries, groups, read_series, selected_indexes
+from layerscope_server.query.inferences import InferenceSeries, counted_indexes, groups, read_series, selected_indexes
 from layerscope_server.query.recording import OpenRecording, open_recording
 from layerscope_server.query.selection import Selection
 from layerscope_server.query.views import EXECUTION, NAMED, guests_in
@@ -25,6 +26,7 @@ NAMED_SPAN, INNER_NETWORK = "(named span)", "(network)"
 """These stand as the operators of what else is inside an inference, which is compared like a layer."""
 
 _LONGEST_WARMUP = 100
+_MINOR_SHARE = 0.01
 # Of a longer recording, a sample is read. By then drift limits the precision, and the count does not.
 _MOST_SPANS, _SMALLEST_SAMPLE = 500_000, 200
 
@@ -64,6 +66,10 @@ class NetworkRun:
     no_layer: Measure | None = None
     layers: dict[tuple[int, bool], Measure] = field(default_factory=dict)
     """By the node's index, and whether it is device time."""
+    piece: Piece | None = None
+    """If it is only some of the network's inferences."""
+    is_minor: bool = False
+    """They are too few to compare, and took next to no time."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,31 +86,51 @@ class Run:
     """The same for two copies of one recording, whatever their names."""
 
 
-def read_run(selection: Selection, grouping: Grouping) -> Run:
-    """Of one source, with all its networks. If no warm-up is given, it is a tenth of the inferences, from 1 to 100."""
+def read_run(selection: Selection, grouping: Grouping, pieces: Sequence[Piece] = ()) -> Run:
+    """Of one source, with all its networks, and each piece of a network as a network of its own.
+
+    If no warm-up is given, it is a tenth of the inferences, from 1 to 100.
+    """
     [snapshot] = selection.sources
     notes = list(about_the_stream(snapshot))
     with open_recording(snapshot) as recording:
-        loss, everything = Loss.of([snapshot], recording.unknown_executions()), read_series(recording)
+        loss, whole_networks = Loss.of([snapshot], recording.unknown_executions()), read_series(recording)
         own_warmup = selection.warmup is None and snapshot.has_its_start
-        usable = [
-            usable_inferences(series, selected_indexes(selection, recording, series), own_warmup, notes)
-            for series in everything
-        ]
+        everything, usable, of_piece = [], [], []
+        for series in whole_networks:
+            counted = usable_inferences(series, selected_indexes(selection, recording, series), own_warmup, notes)
+            for piece, indexes in _divided(selection, series, counted, pieces):
+                everything.append(series)
+                usable.append(indexes)
+                of_piece.append(piece)
         layered = [indexes[series.layered[indexes]] for series, indexes in zip(everything, usable, strict=True)]
         samples = [_sample(indexes, _MOST_SPANS / max(snapshot.spans, 1)) for indexes in layered]
         times = _read_times(recording.database, everything, samples)
-    names = recording.definitions.network_names(series.network for series in everything)
+    names = recording.definitions.network_names(series.network for series in whole_networks)
     others, networks = _other_nodes(recording, names), []
-    for series, counted, whole, sample, found in zip(everything, usable, layered, samples, times, strict=True):
-        if len(sample) < len(whole):
+    for at, (series, counted, sample) in enumerate(zip(everything, usable, samples, strict=True)):
+        if len(sample) < len(layered[at]):
             notes.append(f"{series.name}: layer times are of {len(sample):,} inferences, drawn at random.")
-        networks.append(network_run(series, counted, sample, found, others, grouping))
+        run = network_run(series, counted, sample, times[at], others, grouping)
+        is_brief = series.durations[counted].sum() < _MINOR_SHARE * series.durations.sum()
+        is_minor = bool(of_piece[at] and not grouping.split and len(counted) < FEWEST and is_brief)
+        networks.append(replace(run, piece=of_piece[at], is_minor=is_minor))
     fingerprint = tuple(
         zlib.crc32(series.starts[used].tobytes() + series.durations[used].tobytes())
         for series, used in zip(everything, usable, strict=True)
     )
     return Run(_title(snapshot), snapshot.manifest.process, networks, loss, notes, names, fingerprint)
+
+
+def _divided(
+    selection: Selection, series: InferenceSeries, counted: Array, pieces: Sequence[Piece]
+) -> list[tuple[Piece | None, Array]]:
+    """A network stays whole if none of its inferences has the attribute."""
+    [snapshot] = selection.sources
+    members = [(piece, counted_indexes(selection.within(piece), snapshot, series)) for piece in pieces]
+    if not any(piece.value is not None and len(indexes) for piece, indexes in members):
+        return [(None, counted)]
+    return [(piece, np.intersect1d(counted, indexes)) for piece, indexes in members if len(indexes)]
 
 
 def _title(snapshot: Snapshot) -> str:

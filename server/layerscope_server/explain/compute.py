@@ -1,13 +1,14 @@
 """Why slow inferences were slow, in one recording or several."""
 
 import contextlib
+import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from layerscope_server.errors import InputError
 from layerscope_server.explain.course import Course
 from layerscope_server.explain.evidence import answer
-from layerscope_server.explain.model import Evidence, Explanation, NetworkExplanation
+from layerscope_server.explain.model import Evidence, Explanation, Inference, NetworkExplanation, Pattern
 from layerscope_server.explain.shifts import SHORTEST
 from layerscope_server.query import caveats
 from layerscope_server.query.grouping import BY_LAYER, Grouping
@@ -15,6 +16,8 @@ from layerscope_server.query.inferences import read_series
 from layerscope_server.query.measuring import measure
 from layerscope_server.query.recording import OpenRecording, open_recording
 from layerscope_server.query.selection import Selection
+from layerscope_server.query.splitting import pieces_of
+from layerscope_server.query.work import attributes_of
 from layerscope_server.store.snapshot import Snapshot
 from layerscope_server.text import each_once, plural
 
@@ -34,9 +37,14 @@ def explain(
     sources = _worth_reading(selection, max(slowest, _MOST_RECORDINGS))
     with contextlib.ExitStack() as stack:
         recordings = [stack.enter_context(open_recording(each)) for each in sources]
-        courses = _courses(selection, recordings)
-        picks = _slowest(courses, slowest) if inference is None else _numbered(courses, inference)
-        networks = [each for recording in recordings for each in _explain_in(recording, picks, grouping)]
+        networks, courses = [], []
+        for piece in pieces_of(selection.of(*sources), grouping.split) if grouping.split and not inference else [None]:
+            own = _courses(selection.within(piece) if piece else selection, recordings)
+            own = [course for course in own if course.count or not piece]
+            picks = _slowest(own, slowest) if inference is None else _numbered(own, inference)
+            for network in (each for recording in recordings for each in _explain_in(recording, picks, grouping)):
+                networks.append(dataclasses.replace(network, split=str(piece) if piece else None))
+            courses += own
         loss = caveats.Loss.of(sources, sum(each.unknown_executions() for each in recordings))
     shown = [course for course in courses if inference is None or course.index_of(inference) is not None]
     notes = caveats.of_each(sources, lambda snapshot: _notes(selection, snapshot, shown))
@@ -49,7 +57,7 @@ def explain(
         conditions=selection.describe(),
         networks=networks,
         loss=loss,
-        notes=notes,
+        notes=list(dict.fromkeys(notes)),
     )
 
 
@@ -93,7 +101,9 @@ def _slowest(courses: list[Course], count: int) -> dict[Course, list[int]]:
         rivals[course.series.name, twins[course.recording, course.series.name]].append(course)
     for group in rivals.values():
         candidates = [(course, index) for course in group for index in picks[course]]
-        winners = sorted(candidates, key=lambda pick: -int(pick[0].series.durations[pick[1]]))[:count]
+        slowest, *others = sorted(candidates, key=lambda pick: -int(pick[0].series.durations[pick[1]]))
+        # Large inputs would otherwise take every place, and hide the stalls.
+        winners = [slowest, *sorted(others, key=lambda pick: not pick[0].is_slow_for_its_work(pick[1]))][:count]
         picks |= {course: [index for owner, index in winners if owner is course] for course in group}
     return picks
 
@@ -103,7 +113,9 @@ def _numbered(courses: list[Course], number: int) -> dict[Course, list[int]]:
     if not indexes:
         ran = [course.numbers for course in courses if len(course.numbers)]
         known = (
-            f"they run from {min(each[0] for each in ran)} to {max(each[-1] for each in ran)}" if ran else "none ran"
+            f"they run from {min(each.min() for each in ran)} to {max(each.max() for each in ran)}"
+            if ran
+            else "none ran"
         )
         raise InputError(f"there is no inference {number}: {known}")
     return {course: [index] for course, index in indexes.items() if course.count}
@@ -120,6 +132,9 @@ def _explain_in(
     answer(recording, grouping, questions)
     for question in questions:
         question.answer.text += "".join(f" {sentence}" for sentence in _conclusions(question.answer))
+    explained = [inference for network in networks for inference in network.inferences]
+    for each, attributes in zip(explained, attributes_of(recording.snapshot, [x.id for x in explained]), strict=True):
+        each.attributes = attributes
     return networks
 
 
@@ -147,7 +162,8 @@ def _notes(selection: Selection, snapshot: Snapshot, courses: list[Course]) -> I
 
 
 def _conclusions(evidence: Evidence) -> Iterator[str]:
+    yield from (reason.text for reason in evidence.reasons)
     if main := [cause for cause in evidence.causes if cause.share >= _MAIN_CAUSE]:
         yield f"Of the difference, {' and '.join(f'{cause.share:.0%} is in {cause.title}' for cause in main)}."
-    elif evidence.causes:
+    elif evidence.causes and not (isinstance(evidence, Inference) and evidence.pattern == Pattern.WORK):
         yield "The difference is spread widely: no one part has a quarter of it."

@@ -1,5 +1,6 @@
 """How one network's inferences went in one recording: its levels, the shifts between them, and its stalls."""
 
+import functools
 import itertools
 import math
 
@@ -8,6 +9,7 @@ import numpy as np
 from layerscope_server.explain.evidence import Question
 from layerscope_server.explain.model import Inference, NetworkExplanation, Pattern, Shift
 from layerscope_server.explain.shifts import LEAST_CHANGE, SHORTEST, Stretch, spread, stretches
+from layerscope_server.explain.workload import Workload
 from layerscope_server.query.durations import Array
 from layerscope_server.query.inferences import InferenceSeries, percentile, selected_indexes
 from layerscope_server.query.recording import OpenRecording
@@ -18,6 +20,7 @@ _MOST_SHIFTS = 4
 _STALL_SPREADS, _LEAST_STALL = 4.5, math.log(1.1)
 _SURE_STALL = math.log(2)  # among inferences that are too few to have a spread
 _SHORTEST_BURST = 3
+_OTHER_WORK = math.log(1.15)  # how far from the median an expected time is, before that is worth saying
 
 
 class Course:
@@ -25,9 +28,10 @@ class Course:
 
     def __init__(self, selection: Selection, recording: OpenRecording, whole: InferenceSeries) -> None:
         self.recording = recording
-        with_warmup = selected_indexes(selection.with_warmup(), recording, whole)
+        counted = selected_indexes(selection, recording, whole)
+        warmup = np.setdiff1d(selected_indexes(selection.with_warmup(), recording, whole), counted, assume_unique=True)
+        with_warmup, self.warmup = np.concatenate([warmup, counted]), len(warmup)
         self.series, self.numbers = whole.take(with_warmup), with_warmup + 1
-        self.warmup = len(with_warmup) - len(selected_indexes(selection, recording, whole))
         self.questions: list[Question] = []
         """What `explain` leaves for the spans to answer."""
 
@@ -37,26 +41,42 @@ class Course:
         return len(self.numbers) - self.warmup
 
     def index_of(self, number: int) -> int | None:
-        index = int(np.searchsorted(self.numbers, min(number, np.iinfo(np.int64).max)))
-        return index if index < len(self.numbers) and self.numbers[index] == number else None
+        found = np.flatnonzero(self.numbers == min(number, np.iinfo(np.int64).max))
+        return int(found[0]) if len(found) else None
 
     def slowest(self, count: int) -> list[int]:
-        """The slowest first, and of equals the earliest."""
-        durations = self.series.durations[self.warmup :]
-        count = min(count, len(durations))
-        candidates = np.flatnonzero(durations >= np.partition(durations, -count)[-count])
-        ranked = candidates[np.argsort(-durations[candidates], kind="stable")[:count]]
-        return [self.warmup + int(index) for index in ranked]
+        """The slowest first, and of equals the earliest. Where work differs, as many of the worst stalls follow."""
+        found = _greatest(self.series.durations, self.warmup, count)
+        if self._workload:
+            self._analyse()
+            excess = np.where(self._stalled, self.series.durations - self._workload.expected, 0)
+            found += [index for index in _greatest(excess, self.warmup, count) if excess[index] and index not in found]
+        return found
+
+    def is_slow_for_its_work(self, index: int) -> bool:
+        """For one that `slowest` gave."""
+        return bool(self._workload and self._stalled[index])
+
+    @functools.cached_property
+    def _workload(self) -> Workload | None:
+        return Workload.of(self.recording.snapshot, self.series)
+
+    def _analyse(self) -> None:
+        """`_times` are the durations as they would have been, had every inference been given the typical work."""
+        if hasattr(self, "_times"):
+            return
+        durations = self._times = self.series.durations
+        self._median = _median(durations[self.warmup :])
+        if self._workload:
+            self._times = (durations * (self._median / self._workload.expected)).round().astype(np.int64)
+        self._find_levels()
+        self._find_stalls()
 
     def explain(self, indexes: list[int], most_usual: int) -> NetworkExplanation:
         """Up to `most_usual` inferences stand for the usual, in each comparison."""
         self._most_usual = most_usual
-        self._find_levels()
-        self._find_stalls()
+        self._analyse()
         series = self.series
-        # Timing layers slows an inference, so each is set against its own kind.
-        kinds = {bool(series.layered[index]) for index in indexes}
-        usual = {layered: self._usual_ones(self.warmup, len(series.ids), layered=layered) for layered in kinds}
         return NetworkExplanation(
             recording=self.recording.snapshot.id,
             id=series.network,
@@ -67,12 +87,11 @@ class Course:
             stalls=int(self._stalled[self.warmup :].sum()),
             shift_count=len(self._stretches) - 1,
             shifts=[self._shift(place) for place in self._after_the_largest_shifts()],
-            inferences=[self._inference(index, usual[bool(series.layered[index])]) for index in indexes],
+            inferences=[self._inference(index) for index in indexes],
         )
 
     def _find_levels(self) -> None:
-        durations, warmup = self.series.durations, self.warmup
-        self._median = _median(durations[warmup:])
+        durations, warmup = self._times, self.warmup
         self._stretches = [Stretch(*(warmup + at for at in each)) for each in stretches(durations[warmup:])]
         self._levels = [_median(durations[each.settled : each.end]) for each in self._stretches]
         # What each inference was expected to take, as a logarithm: level along a stretch, and sloping between two.
@@ -81,7 +100,7 @@ class Course:
         self._expected = np.interp(np.arange(len(durations)), corners, heights)
 
     def _find_stalls(self) -> None:
-        over = np.log(np.maximum(self.series.durations, 1)) - self._expected
+        over = np.log(np.maximum(self._times, 1)) - self._expected
         self._stalled = np.zeros(len(over), bool)
         for place, stretch in enumerate(self._stretches):
             begin = stretch.begin if place else 0  # a chosen inference may be in the warm-up
@@ -98,9 +117,14 @@ class Course:
         weights = {place: step * min(lengths[place - 1], lengths[place]) for place, step in enumerate(steps, 1)}
         return sorted(sorted(weights, key=weights.__getitem__)[-_MOST_SHIFTS:])
 
-    def _usual_ones(self, begin: int, end: int, *, layered: bool) -> Array:
-        """Inferences from all over a range, with layer times or without, among the half nearest to their median."""
+    def _usual_ones(self, begin: int, end: int, *, layered: bool, like: int | None = None) -> Array:
+        """Inferences from all over a range, among the half nearest to their median.
+
+        Timing layers slows an inference, so they have layer times or have none. Their work is `like` one's, or typical.
+        """
         alike = self.series.layered[begin:end] == layered
+        if self._workload and (peers := self._workload.peers(like)[begin:end]).any():
+            alike = alike & peers if (alike & peers).any() else peers
         indexes = begin + np.flatnonzero(alike) if alike.any() else np.arange(begin, end)
         durations = self.series.durations[indexes]
         distances = np.abs(durations - _median(durations))
@@ -119,9 +143,10 @@ class Course:
         since = duration(start_ns - self.recording.period[0])
         gradual = f", gradually until {settled:,}" if settled > number else ""
         lasted = "to the end" if stretch.end == len(self.numbers) else f"until inference {until:,}"
+        for_like_work = " for like work" if self._workload else ""
         shift = Shift(
-            text=f"From inference {number:,}, {since} in{gradual}, the median went from {duration(before)} "
-            f"to {duration(after)} ({change:+,.0f}%). That lasted {lasted}.",
+            text=f"From inference {number:,}, {since} in{gradual}, the median{for_like_work} went from "
+            f"{duration(before)} to {duration(after)} ({change:+,.0f}%). That lasted {lasted}.",
             number=number,
             start_ns=start_ns,
             settled=settled,
@@ -134,11 +159,14 @@ class Course:
         self.questions.append(Question(self.series, subjects, usual, after - before, shift))
         return shift
 
-    def _inference(self, index: int, usual: Array) -> Inference:
+    def _inference(self, index: int) -> Inference:
         series = self.series
         took, failed = int(series.durations[index]), bool(series.failed[index])
         pattern, verdict = self._pattern(index)
         text = f"It took {duration(took)}, {took / max(self._median, 1):,.2f} times the median"
+        expected = round(self._workload.expected[index]) if self._workload else self._median
+        if pattern != Pattern.WORK and abs(math.log(max(expected, 1) / max(self._median, 1))) >= _OTHER_WORK:
+            text += f" and {took / max(expected, 1):,.2f} times the {duration(expected)} of like work"
         text += f", and failed. {verdict}" if failed else f". {verdict}"
         if not series.layered[index]:
             text += " It has no layer times."
@@ -149,11 +177,17 @@ class Course:
             start_ns=int(series.starts[index]),
             duration_ns=took,
             excess_ns=took - self._median,
+            expected_ns=expected,
             failed=failed,
             pattern=pattern,
         )
-        usual_ns = self._median if series.layered.all() else _median(series.durations[usual])
-        self.questions.append(Question(series, np.array([index]), usual, max(took - usual_ns, 0), found))
+        like = None if pattern == Pattern.WORK else index
+        usual = self._usual_ones(self.warmup, len(series.ids), layered=bool(series.layered[index]), like=like)
+        usual_ns = self._median if like is None else expected
+        if not series.layered.all() and not self._workload:
+            usual_ns = _median(series.durations[usual])
+        is_held_up = pattern not in (Pattern.WORK, Pattern.ORDINARY)
+        self.questions.append(Question(series, np.array([index]), usual, max(took - usual_ns, 0), found, is_held_up))
         return found
 
     def _pattern(self, index: int) -> tuple[Pattern, str]:
@@ -162,6 +196,10 @@ class Course:
         raised = self._expected[index] - ordinary >= LEAST_CHANGE
         slower = f"the slower stretch from inference {self._range(stretch.begin, stretch.end)}"
         if not self._stalled[index]:
+            if self._workload and self.series.durations[index] > self._median:
+                larger = math.log(self._workload.expected[index] / max(self._median, 1))
+                if larger >= max(_OTHER_WORK, self._expected[index] - ordinary):
+                    return Pattern.WORK, f"Its work explains that: {self._workload.describe(index)}."
             if raised:
                 return Pattern.SHIFT, f"That is no stall: it is part of {slower}."
             if self.series.durations[index] <= self._median:
@@ -182,6 +220,14 @@ class Course:
 
     def _range(self, begin: int, end: int) -> str:
         return f"{self.numbers[begin]:,} to {self.numbers[end - 1]:,}"
+
+
+def _greatest(values: Array, begin: int, count: int) -> list[int]:
+    """Indexes from `begin` on."""
+    values = values[begin:]
+    count = min(count, len(values))
+    candidates = np.flatnonzero(values >= np.partition(values, -count)[-count])
+    return [begin + int(index) for index in candidates[np.argsort(-values[candidates], kind="stable")[:count]]]
 
 
 def _median(values: Array) -> int:

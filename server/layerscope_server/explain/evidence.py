@@ -9,6 +9,7 @@ from layerscope_server.explain.meanwhile import Meanwhile
 from layerscope_server.explain.model import Evidence
 from layerscope_server.explain.names import Names
 from layerscope_server.explain.parts import Parts
+from layerscope_server.explain.reasons import reasons
 from layerscope_server.query.durations import Array
 from layerscope_server.query.grouping import Grouping
 from layerscope_server.query.inferences import InferenceSeries
@@ -23,6 +24,7 @@ class Question(NamedTuple):
     usual: Array
     excess: int
     answer: Evidence
+    wants_reasons: bool = True
 
 
 def answer(recording: OpenRecording, grouping: Grouping, questions: list[Question]) -> None:
@@ -37,8 +39,10 @@ def answer(recording: OpenRecording, grouping: Grouping, questions: list[Questio
     database.attach("picked", inference=ids, place=np.arange(len(ids)), since=since, until=since + lengths)
     parts, meanwhile = Parts(recording, names, grouping), Meanwhile(database, names, lengths)
     counters = Counters(database, since, since + lengths)
-    for series, subjects, usual, excess, evidence in questions:
+    for series, subjects, usual, excess, evidence, wants_reasons in questions:
         ours, theirs = (np.searchsorted(ids, series.ids[indexes]) for indexes in (subjects, usual))
         evidence.causes = parts.causes(ours, theirs, excess)
         evidence.meanwhile = meanwhile.activities(ours, theirs, excess)
         evidence.counters = list(counters.readings(ours, theirs))
+        if wants_reasons:
+            evidence.reasons = reasons(recording.snapshot, ids[ours], ids[theirs], excess, evidence.meanwhile)

@@ -14,6 +14,7 @@ class Pattern(StrEnum):
     BURST = "burst"
     SHIFT = "shift"
     ORDINARY = "ordinary"
+    WORK = "work"
 
 
 @dataclass(slots=True, kw_only=True)
@@ -62,10 +63,23 @@ class Reading:
 
 
 @dataclass(slots=True, kw_only=True)
+class Reason:
+    """Something that held an inference up."""
+
+    kind: str
+    """`gc`, `off_cpu`, `page_faults` or `concurrent`."""
+    text: str
+    value: int
+    usual: int
+    """Both are nanoseconds, but for page faults."""
+
+
+@dataclass(slots=True, kw_only=True)
 class Evidence:
     """What sets some inferences apart from the usual ones."""
 
     text: str = ""
+    reasons: list[Reason] = field(default_factory=list)
     causes: list[Cause] = field(default_factory=list)
     meanwhile: list[Activity] = field(default_factory=list)
     counters: list[Reading] = field(default_factory=list)
@@ -81,8 +95,11 @@ class Inference(Evidence):
     duration_ns: int
     excess_ns: int
     """Over the network's median."""
+    expected_ns: int
+    """What like work takes. It is the median, if attributes do not tell the inferences apart."""
     failed: bool
     pattern: Pattern
+    attributes: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(slots=True, kw_only=True)
@@ -108,6 +125,8 @@ class NetworkExplanation:
     recording: str
     id: int
     name: str
+    split: str | None = None
+    """Which of its inferences these are, as in `phase=decode`."""
     count: int
     with_layers: int
     """Both include the warm-up."""

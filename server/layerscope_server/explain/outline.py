@@ -22,9 +22,8 @@ def _sections(explanation: Explanation) -> Iterator[Section]:
     shown = [network for network in explanation.networks if network.shifts or network.inferences or not several]
     for network in shown:
         alone = network.recording == explanation.recording
-        yield Section(
-            network.name if alone else f"{network.name} in {network.recording}", [_facts(network)], opening=True
-        )
+        name = f"{network.name}, {network.split}" if network.split else network.name
+        yield Section(name if alone else f"{name} in {network.recording}", [_facts(network)], opening=True)
         for shift in network.shifts:
             title = f"Shift to {'slower' if shift.change_percent > 0 else 'faster'} at inference {shift.number:,}"
             yield _evidence(title, shift, ["After", "Before", "Change"], "before")
@@ -43,7 +42,10 @@ def _facts(network: NetworkExplanation) -> str:
 
 
 def inference_section(inference: Inference) -> Section:
-    return _evidence(f"Inference {inference.number:,}", inference, ["Took", "Usual", "Excess"], "usually")
+    section = _evidence(f"Inference {inference.number:,}", inference, ["Took", "Usual", "Excess"], "usually")
+    if inference.attributes:
+        section.lines.insert(1, "; ".join(f"{key}={value}" for key, value in inference.attributes.items()))
+    return section
 
 
 def _evidence(title: str, evidence: Evidence, figures: list[str], usually: str) -> Section:

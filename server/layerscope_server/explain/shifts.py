@@ -16,6 +16,8 @@ SHORTEST = 15
 _SMALLEST_BLOCK, _MOST_BLOCKS = 5, 600
 _PENALTY = 3  # for one more stretch, in variances of a block times the logarithm of their count
 _LEAST_ERRORS = 6  # standard errors between two levels. It is high because the cut was chosen to make it so.
+_LEAST_WANDERS = 4.5  # the same, for the error that the whole run's correlation gives
+_LAG, _MOST_MEMORY, _MOST_LOOKED_AT = 6, 0.95, 20_000
 _MAD_TO_SIGMA = 1.4826
 
 
@@ -32,6 +34,36 @@ def spread(values: Array) -> float:
     return float(_MAD_TO_SIGMA * np.median(np.abs(values - np.median(values))))
 
 
+class _Wander(NamedTuple):
+    """Noise in which each inference keeps a share of the one before: its `memory`, or correlation.
+
+    A short stretch looks steady when it is only one swing of such noise, so it is judged by the whole run's.
+    """
+
+    variance: float
+    memory: float
+
+    @classmethod
+    def of(cls, logs: Array) -> "_Wander":
+        """From how much further apart distant neighbours are than near ones. Few such pairs span a stall or a shift."""
+        step = 1 + len(logs) // _MOST_LOOKED_AT
+        near, far = (_clipped_variance((logs[lag:] - logs[:-lag])[::step]) / 2 for lag in (1, _LAG))
+        memories = np.linspace(0, _MOST_MEMORY, 96)
+        memory = float(np.interp(far / near, (1 - memories**_LAG) / (1 - memories), memories)) if near else 0
+        return cls(far / (1 - memory**_LAG), memory)
+
+    def of_a_mean(self, count: int) -> float:
+        """Its variance."""
+        memory = self.memory
+        worth = (1 + memory) / (1 - memory) - 2 * memory * (1 - memory**count) / (count * (1 - memory) ** 2)
+        return self.variance * worth / count
+
+
+def _clipped_variance(values: Array) -> float:
+    """Of those within three spreads. It is steadier than the spread itself."""
+    return float(values[np.abs(values - np.median(values)) <= 3 * spread(values)].var())
+
+
 def stretches(durations: Array) -> list[Stretch]:
     """They cover all the inferences, in order."""
     count = len(durations)
@@ -45,8 +77,9 @@ def stretches(durations: Array) -> list[Stretch]:
     noise = max(spread(np.diff(blocks)), spread(np.diff(logs)) / math.sqrt(size), LEAST_CHANGE / 20) ** 2 / 2
     penalty = _PENALTY * noise * math.log(len(blocks))
     edges = [size * edge for edge in _partition(blocks, penalty)[:-1]] + [count]
-    edges = _merge(durations, _sharpen(logs, edges, size))
-    edges = _merge(durations, _sharpen(logs, edges, 2 * size))
+    wander = _Wander.of(logs)
+    edges = _merge(durations, _sharpen(logs, edges, size), wander)
+    edges = _merge(durations, _sharpen(logs, edges, 2 * size), wander)
     return _join_ramps(logs, blocks, size, edges, penalty)
 
 
@@ -76,19 +109,21 @@ def _sharpen(logs: Array, edges: list[int], reach: int) -> list[int]:
     return edges
 
 
-def _merge(durations: Array, edges: list[int]) -> list[int]:
+def _merge(durations: Array, edges: list[int], wander: _Wander) -> list[int]:
     """Remove the weakest edge, until each one left is large, lasting and beyond doubt."""
 
     def level(start: int, end: int) -> tuple[float, float]:
+        """With the square of the distance that doubt about it can account for."""
         times = durations[start : end : 1 + (end - start) // 2000]  # enough for a level, and keeps the merging quick
-        found = estimate(times) if end - start >= SHORTEST else None
-        return (found.log, found.variance) if found else (math.log(max(np.median(times), 1)), math.inf)
+        if not (found := estimate(times) if end - start >= SHORTEST else None):
+            return math.log(max(np.median(times), 1)), math.inf
+        return found.log, max(_LEAST_ERRORS**2 * found.variance, _LEAST_WANDERS**2 * wander.of_a_mean(end - start))
 
     levels = [level(*pair) for pair in itertools.pairwise(edges)]
     while weak := [
         (abs(second - first), i)
         for i, ((first, one), (second, other)) in enumerate(itertools.pairwise(levels))
-        if abs(second - first) < max(LEAST_CHANGE, _LEAST_ERRORS * math.sqrt(one + other))
+        if abs(second - first) < max(LEAST_CHANGE, math.sqrt(one + other))
     ]:
         _, i = min(weak)
         edges = edges[: i + 1] + edges[i + 2 :]

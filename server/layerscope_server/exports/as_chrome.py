@@ -11,7 +11,7 @@ from typing import IO
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from layerscope_server.exports.columns import joined, microseconds, write_rows
+from layerscope_server.exports.columns import joined, microseconds, sparse, write_rows
 from layerscope_server.exports.extract import Extract, Subject
 from layerscope_server.exports.tracks import Tracks
 
@@ -43,6 +43,7 @@ def write(extract: Extract, file: IO[bytes]) -> None:
             microseconds(pa.array(spans.duration_ns)),
             pa.array(map(_describe, spans.subjects), pa.binary()).take(spans.subject),
             pc.if_else(layout.inference > 0, numbers, b""),
+            sparse(len(spans.id), {row: b',"attributes":' + _json(own) for row, own in spans.attributes.items()}),
             b"}}",
         )
     for samples in extract.samples():

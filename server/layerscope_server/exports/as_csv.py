@@ -7,4 +7,4 @@ from layerscope_server.exports.tables import write_csv
 
 
 def write(extract: Extract, file: IO[bytes]) -> None:
-    write_csv(extract.schema(), extract.rows(), file)
+    write_csv(extract.schema(flat=True), extract.rows(flat=True), file)

@@ -22,6 +22,7 @@ MAX_SPANS = 512
 MAX_BYTES = 1 << 20
 """A request ends once it has about this many. Proxies and collectors have lower limits than the 20 MiB of OTLP."""
 _SPAN_BYTES = 160  # at most, apart from what its subject adds
+_FIELD_BYTES = 3  # a tag and a length
 _YEAR_2001 = 10**18
 _WORD = 1 << 64
 
@@ -40,8 +41,9 @@ def requests(extract: Extract) -> Iterator[ExportTraceServiceRequest]:
     ids = _Ids(f"{extract.snapshot.id} {extract.snapshot.manifest.pid} {offset}")
     for batch in extract.spans():
         templates = [_template(subject).SerializeToString() for subject in batch.subjects]
-        columns = (column.tolist() for column in batch[2:])
-        for subject, id_, parent, inference, number, start, length, thread, task in zip(*columns, strict=True):
+        columns = (column.tolist() for column in batch[3:])
+        for row, values in enumerate(zip(*columns, strict=True)):
+            subject, id_, parent, inference, number, start, length, thread, task = values
             span = spans.add()
             span.MergeFromString(templates[subject])
             span.start_time_unix_nano = min(max(0, start + offset), _WORD - 1 - length)
@@ -52,6 +54,11 @@ def requests(extract: Extract) -> Iterator[ExportTraceServiceRequest]:
                 span.attributes.add(key="layerscope.task").value.string_value = task
             if id_ == inference:
                 span.attributes.add(key="layerscope.inference").value.int_value = number
+            if row in batch.attributes:
+                taken = {each.key for each in span.attributes}
+                own = [_attribute(key, value) for key, value in batch.attributes[row].items() if key not in taken]
+                span.attributes.extend(own)
+                size += sum(each.ByteSize() + _FIELD_BYTES for each in own)
             size += len(templates[subject]) + _SPAN_BYTES + (len(task) if task else 0)
             if len(spans) >= MAX_SPANS or size >= MAX_BYTES:
                 yield request
@@ -137,7 +144,9 @@ def _template(subject: Subject) -> Span:
     )
 
 
-def _attribute(key: str, value: str | int) -> KeyValue:
+def _attribute(key: str, value: str | float) -> KeyValue:
     if isinstance(value, str):
         return KeyValue(key=key, value=AnyValue(string_value=value))
+    if isinstance(value, float):
+        return KeyValue(key=key, value=AnyValue(double_value=value))
     return KeyValue(key=key, value=AnyValue(bool_value=value) if isinstance(value, bool) else AnyValue(int_value=value))

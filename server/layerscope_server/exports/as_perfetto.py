@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from layerscope_server.exports.columns import joined, write_rows
-from layerscope_server.exports.extract import Extract, Series, Subject
+from layerscope_server.exports.columns import joined, sparse, write_rows
+from layerscope_server.exports.extract import Attributes, Extract, Series, Subject
 from layerscope_server.exports.protobuf import field, integers, messages
 from layerscope_server.exports.tracks import Tracks
 
@@ -19,8 +19,11 @@ from layerscope_server.exports.tracks import Tracks
 _Packet = IntEnum("_Packet", {"TIME": 8, "SEQUENCE": 10, "EVENT": 11, "INTERNED": 12, "FLAGS": 13, "TRACK": 60})
 _Event = IntEnum("_Event", {"CATEGORY": 3, "ANNOTATION": 4, "TYPE": 9, "NAME": 10, "TRACK": 11, "VALUE": 44})
 _Track = IntEnum("_Track", {"UUID": 1, "NAME": 2, "PROCESS": 3, "PARENT": 5, "COUNTER": 8})
-_Annotation = IntEnum("_Annotation", {"NAME": 1, "BOOL": 2, "INT": 4, "STRING": 17})
+_Annotation = IntEnum(
+    "_Annotation", {"NAME": 1, "BOOL": 2, "INT": 4, "DOUBLE": 5, "TEXT": 6, "KEY": 10, "ENTRY": 11, "STRING": 17}
+)
 _Table = IntEnum("_Table", {"CATEGORIES": 1, "NAMES": 2, "ANNOTATION_NAMES": 3, "ANNOTATION_STRINGS": 29})
+_BY_TYPE = {bool: _Annotation.BOOL, int: _Annotation.INT, float: _Annotation.DOUBLE, str: _Annotation.TEXT}
 _PACKET, _PID, _PROCESS_NAME, _UNIT_NAME, _IID, _TEXT = 1, 1, 6, 6, 1, 2
 
 _BEGIN, _END, _COUNTER = (field(_Event.TYPE, number) for number in (1, 2, 4))
@@ -57,13 +60,22 @@ def _write_slices(extract: Extract, file: IO[bytes]) -> None:
         subjects = pa.array(map(strings.describe, spans.subjects), pa.binary()).take(spans.subject)
         numbers = messages(_Event.ANNOTATION, number_name, integers(_Annotation.INT, np.abs(layout.inference)))
         track = integers(_Event.TRACK, layout.track)
-        begin = messages(_Packet.EVENT, subjects, track, pc.if_else(layout.inference > 0, joined(*numbers), b""))
+        numbered = pc.if_else(layout.inference > 0, joined(*numbers), b"")
+        attributes = sparse(len(spans.id), {row: _attributes(own) for row, own in spans.attributes.items()})
+        begin = messages(_Packet.EVENT, subjects, track, numbered, attributes)
         end = messages(_Packet.EVENT, _END, track)
         write_rows(
             file,
             *messages(_PACKET, integers(_Packet.TIME, spans.start_ns), _SEQUENCE + _NEEDS_STATE, *begin),
             *messages(_PACKET, integers(_Packet.TIME, spans.start_ns + spans.duration_ns), _SEQUENCE, *end),
         )
+
+
+def _attributes(attributes: Attributes) -> bytes:
+    """Their texts are not interned, as there may be millions."""
+    entries = (field(_Annotation.KEY, key) + field(_BY_TYPE[type(value)], value) for key, value in attributes.items())
+    body = b"".join(field(_Annotation.ENTRY, entry) for entry in entries)
+    return field(_Event.ANNOTATION, field(_Annotation.KEY, "attributes") + body)
 
 
 class _Strings:

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from layerscope_server.errors import InputError
 from layerscope_server.exports import Outcome
+from layerscope_server.query.conditions import Value
 from layerscope_server.query.database import Database, interruptible
 from layerscope_server.query.engine import Extent
 from layerscope_server.query.inferences import network_names
@@ -43,15 +44,25 @@ _TRACKS = f"""
 _SAMPLES = f"SELECT id, sampled, time_ns, value FROM ({_SAMPLED}) WHERE isfinite(value)"
 
 
-def _numbers(spans: str) -> str:
-    """What `Spans` has of the rows in the table `spans`."""
+def _numbers(spans: str, with_attributes: bool) -> str:
+    """What `Spans` has of the rows in the table `spans`. A layer that is `reshaped` does not have its usual shapes."""
+    reshaped, attributes = ("o.id IS NOT NULL", ", typed") if with_attributes else ("false", "")
+    joins = "LEFT JOIN stored.other_shapes o ON o.id = s.inference LEFT JOIN stored.attribute_maps m ON m.id = s.id"
     return f"""
         SELECT s.id, parent AS parent_id, inference AS inference_id, coalesce(number, -1) AS inference,
                s.start_ns, s.duration_ns, s.thread, s.task, kind, layer, s.failed, device_time,
-               coalesce(i.network, s.network) AS network,
-               hash(kind, layer, s.failed, device_time, coalesce(i.network, s.network)) AS subject
-        FROM {spans} s LEFT JOIN stored.numbers i ON i.id = s.inference
+               coalesce(i.network, s.network) AS network, {reshaped} AS reshaped,
+               hash(kind, layer, s.failed, device_time, coalesce(i.network, s.network), reshaped) AS subject
+               {attributes}
+        FROM {spans} s LEFT JOIN stored.numbers i ON i.id = s.inference {joins * with_attributes}
     """
+
+
+def _with_json(spans: str, with_attributes: bool) -> str:
+    attributes = (
+        "CASE WHEN cardinality(attributes) THEN to_json(attributes)::VARCHAR END" if with_attributes else "NULL"
+    )
+    return f"SELECT * REPLACE ({attributes}::VARCHAR AS attributes) FROM ({labelled(spans, with_attributes)})"
 
 
 class Subject(NamedTuple):
@@ -80,7 +91,11 @@ class Subject(NamedTuple):
 
 
 _EXAMPLES = "(SELECT * REPLACE (-1 AS inference), 0 AS r, -1 AS parent, 0 AS self_ns FROM examples)"
-_SUBJECTS = f"SELECT id, {', '.join(Subject._fields)} FROM ({labelled(_EXAMPLES)})"
+_SUBJECTS = f"""
+    SELECT * REPLACE (CASE WHEN id NOT IN (SELECT id FROM examples WHERE reshaped) THEN shapes END AS shapes)
+    FROM (SELECT id, {", ".join(Subject._fields)} FROM ({labelled(_EXAMPLES)}))
+"""
+Attributes = dict[str, str | int | float | bool]
 
 
 class Spans(NamedTuple):
@@ -89,6 +104,8 @@ class Spans(NamedTuple):
     subjects: list[Subject]
     labels: dict[int, str]
     """The texts that `task` stands for."""
+    attributes: dict[int, Attributes]
+    """By position in the batch. A layer has only its own, as a trace shows which inference it is in."""
     subject: Any
     id: Any
     parent_id: Any
@@ -120,17 +137,21 @@ class Extract:
     _progress: Progress
     _thread: Executor
 
-    def schema(self) -> pa.Schema:
-        return _batches(self.database, "FROM main.spans LIMIT 0").schema
+    def schema(self, *, flat: bool = False) -> pa.Schema:
+        select = _with_json if flat else labelled
+        return _batches(self.database, f"{select('stored.spans', self.snapshot.has_attributes)} LIMIT 0").schema
 
     def origin(self) -> int:
         """The time of the first span or sample."""
         [(sampled,)] = self.database.execute("SELECT min(time_ns) FROM selected_samples").fetchall()
         return min([self.first_ns] * bool(self.outcome.spans) + [sampled] * (sampled is not None), default=0)
 
-    def rows(self) -> Iterator[pa.RecordBatch]:
-        """Rows of the view `spans`, in order of start and id. A parent thus comes before its children."""
-        return self._sorted(labelled)
+    def rows(self, *, flat: bool = False) -> Iterator[pa.RecordBatch]:
+        """Rows of the view `spans`, in order of start and id, so a parent comes before its children.
+
+        With `flat`, attributes are JSON text in place of a map.
+        """
+        return self._sorted(_with_json if flat else labelled)
 
     def spans(self) -> Iterator[Spans]:
         """The same, faster: only numbers are sorted, and each subject is looked up once."""
@@ -144,15 +165,16 @@ class Extract:
                 examples = batch.take(pc.index_in(subject.dictionary, batch["subject"]))
                 self.database.register("examples", pa.table(examples).set_column(0, "id", subject.dictionary))
                 known |= {key: Subject(*row) for key, *row in self.database.execute(_SUBJECTS).fetchall()}
-            columns = {name: batch[name].to_numpy() for name in Spans._fields[3:]}
-            yield Spans([known[key] for key in keys], tasks, subject.indices.to_numpy(), **columns)
+            columns = {name: batch[name].to_numpy() for name in Spans._fields[4:]}
+            yield Spans([known[key] for key in keys], tasks, _attributes(batch), subject.indices.to_numpy(), **columns)
 
-    def _sorted(self, select: Callable[[str], str]) -> Iterator[pa.RecordBatch]:
+    def _sorted(self, select: Callable[[str, bool], str]) -> Iterator[pa.RecordBatch]:
         step = max(1, WINDOW >> 8)
         marks = self.database.execute(_WINDOWS, {"step": step, "marks": WINDOW // step}).fetchall()
         edges = itertools.pairwise([self.first_ns, *(mark for (mark,) in marks), self.last_ns + 1])
         windows = (f"(FROM selected WHERE start_ns BETWEEN {since:d} AND {until - 1:d})" for since, until in edges)
-        readers = (self.read(f"FROM ({select(window)}) ORDER BY start_ns, id") for window in windows)
+        queries = (select(window, self.snapshot.has_attributes) for window in windows)
+        readers = (self.read(f"FROM ({query}) ORDER BY start_ns, id") for query in queries)
         done = 0
         for batch in _sorted_ahead(readers, self._thread):
             yield batch
@@ -177,6 +199,14 @@ class Extract:
         for batch in self.read(_SAMPLES):
             rows = zip(*batch.to_pydict().values(), strict=True)
             yield [(series[id_, sampled], time, value) for id_, sampled, time, value in rows]
+
+
+def _attributes(batch: pa.RecordBatch) -> dict[int, Attributes]:
+    if "typed" not in batch.column_names:
+        return {}
+    places = pc.indices_nonzero(batch["typed"].is_valid())
+    pairs = zip(places.to_pylist(), batch["typed"].take(places).to_pylist(), strict=True)
+    return {place: {key: Value(kind, text).typed() for key, kind, text in own} for place, own in pairs}
 
 
 def _read(cursor: duckdb.DuckDBPyConnection, query: str) -> Iterator[pa.RecordBatch]:
@@ -226,6 +256,9 @@ def _select(recording: OpenRecording, selection: Selection) -> None:
 
 
 def _why_empty(database: Database, selection: Selection) -> str:
+    if selection.by_attribute or selection.warms_up_by_request(selection.sources[0]):
+        warmup = [f"after a warm-up of {selection.warmup:,}"] if selection.warmup else []
+        return f"no inference is among those selected: {', '.join(selection.describe() + warmup)}"
     if selection.by_number or (selection.warmup and not selection.by_time):
         wanted = "" if selection.network is None else "WHERE network IN (SELECT id FROM wanted_networks)"
         [(highest,)] = database.tuples(f"SELECT coalesce(max(number), 0) FROM judged {wanted}")

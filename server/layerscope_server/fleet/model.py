@@ -73,6 +73,7 @@ class Report:
     conditions: list[str]
     group_by: list[str]
     warmup: int
+    warmup_unit: str
     devices: int
     loss: Loss
     networks: list[Network]

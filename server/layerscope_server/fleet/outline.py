@@ -35,12 +35,15 @@ def _sections(report: Report) -> Iterator[Section]:
     spans = sum(recording.spans for recording in report.recordings)
     facts = [f"{plural(len(report.recordings), 'recording')} from {plural(report.devices, 'device')}"]
     facts += [plural(spans, "span"), report.selection, *report.conditions]
-    facts += [f"leaving out {plural(report.warmup, 'warm-up inference')} of each"] if report.warmup else []
+    facts += [f"leaving out {plural(report.warmup, f'warm-up {report.warmup_unit}')} of each"] if report.warmup else []
     yield Section(report.archive, [", ".join(filter(None, facts))], opening=True)
     variants = [list(own) for _, own in itertools.groupby(report.networks, key=lambda network: network.structure)]
     names = Counter(own[0].name for own in variants)
     for own in variants:
         title = own[0].name + (f" ({own[0].structure[:8]})" if names[own[0].name] > 1 else "")
+        for network in own[:_MOST_COLUMNS]:
+            if network.generation:
+                yield single.generation_section(_within(title, network.group), network.generation)
         if len(own) > 1:
             yield _cohorts(title, own)
             yield _side_by_side(own, report.by)

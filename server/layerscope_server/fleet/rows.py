@@ -15,7 +15,7 @@ def columns(report: Report) -> list[str]:
 def rows(report: Report) -> Iterator[Row]:
     for network in report.networks:
         about = {"structure": network.structure, "recordings": network.recordings, "devices": network.devices}
-        yield from _in(network.group, (row | about for row in single.network_rows(network, report.by)))
+        yield from _in(network.group, (row | about for row in single.network_rows(network.name, network, report.by)))
         for outlier in network.outliers:
             row = {"kind": "outlier", "network": network.name, "name": outlier.device, "structure": network.structure}
             yield from _in(network.group, [{**row, "count": outlier.inferences, "p50_ns": outlier.p50_ns}])

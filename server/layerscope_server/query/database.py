@@ -1,12 +1,13 @@
 """DuckDB as an engine, in this process. It reads local files, so what is in a bucket is fetched once, to disk."""
 
 import contextlib
+import functools
 import glob
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import duckdb
 
@@ -15,6 +16,7 @@ from layerscope_server.query.engine import Extent
 from layerscope_server.store.captures import Progress, no_progress
 from layerscope_server.store.snapshot import Index
 
+_File = TypeVar("_File", Path, Path | None)
 _MEGABYTES_A_CORE, _LEAST_MEGABYTES = 256, 1200  # past that, DuckDB spills to disk
 _SETUP = """
     SET enable_progress_bar = false;
@@ -36,11 +38,14 @@ class Database:
 
     def read(self, name: str, table: str, extents: Sequence[Extent]) -> None:
         wanted = [(r, extent.snapshot.index, part) for r, extent in enumerate(extents) for part in extent.parts]
-        paths = self._fetch([(index, _table_of(index, table, part)) for _, index, part in wanted])
+        paths = self._fetch([(index, functools.partial(index.table, table, part)) for _, index, part in wanted])
         self.read_files(name, paths, [r for r, _, _ in wanted])
 
     def definition_files(self, table: str, indexes: Sequence[Index]) -> list[Path]:
-        return self._fetch([(index, _definitions_of(index, table)) for index in indexes])
+        return self._fetch([(index, functools.partial(index.definitions, table)) for index in indexes])
+
+    def attribute_files(self, parts: Sequence[tuple[Index, int]]) -> list[Path | None]:
+        return self._fetch([(index, functools.partial(index.attributes, part)) for index, part in parts])
 
     def read_files(self, name: str, paths: Sequence[Path], numbers: Sequence[int]) -> None:
         """Define a view of Parquet files, in which `r` is each file's number."""
@@ -84,13 +89,13 @@ class Database:
         with self._naming_damage():
             return dict(self.connection.execute(query, values or None).fetchnumpy())
 
-    def _fetch(self, wanted: list[tuple[Index, Callable[[], Path]]]) -> list[Path]:
+    def _fetch(self, wanted: Sequence[tuple[Index, Callable[[], _File]]]) -> list[_File]:
         paths, remote = [], any(index.remote for index, _ in wanted)
         for path in in_parallel(lambda pair: pair[1](), wanted, remote=remote):
             paths.append(path)
             if remote:
                 self._progress(len(paths), len(wanted))
-        self._owners |= {str(path): index for path, (index, _) in zip(paths, wanted, strict=True)}
+        self._owners |= {str(path): index for path, (index, _) in zip(paths, wanted, strict=True) if path}
         return paths
 
     @contextlib.contextmanager
@@ -143,14 +148,6 @@ def interruptible(connection: duckdb.DuckDBPyConnection) -> Iterator[None]:
         if isinstance(error, RuntimeError) and str(error) == "Query interrupted":
             raise KeyboardInterrupt from None
         raise
-
-
-def _table_of(index: Index, table: str, part: int) -> Callable[[], Path]:
-    return lambda: index.table(table, part)
-
-
-def _definitions_of(index: Index, table: str) -> Callable[[], Path]:
-    return lambda: index.definitions(table)
 
 
 def _text(value: str) -> str:

@@ -48,6 +48,24 @@ class Times:
     failed: int = 0
 
 
+def times_of(durations: Array, failed: int = 0) -> Times:
+    """Exact, of spans that are at hand, and have nothing inside them."""
+    if not (count := len(durations)):
+        return Times()
+    ordered = np.sort(durations).tolist()
+    total = sum(ordered)
+    return Times(
+        count=count,
+        total_ns=total,
+        self_ns=total,
+        min_ns=ordered[0],
+        mean_ns=(2 * total + count) // (2 * count),
+        **{f"p{percent}_ns": ordered[rank_of(percent, count) - 1] for percent in PERCENTS},
+        max_ns=ordered[-1],
+        failed=failed,
+    )
+
+
 class Durations:
     """With a count of 0 it may still carry a correction to the self time of others."""
 

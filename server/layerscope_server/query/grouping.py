@@ -31,6 +31,8 @@ class Grouping:
     """What a row stands for: a `layer`, or all the layers of one `op` or `backend`."""
     keys: Sequence[str] = ()
     """Recordings that differ in any of these, such as a tag, are in different cohorts, each with its own tables."""
+    split: str | None = None
+    """An attribute. The inferences that differ in it are also shown apart."""
 
     def groups(self, layers: Iterable[Groupable]) -> dict[int, str | None]:
         """Each layer's group, by id. A part of a layer, with no operator or backend of its own, goes with the layer."""

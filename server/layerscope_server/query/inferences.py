@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from layerscope_server.query.choosing import left_out
 from layerscope_server.query.definitions import DeclaredLayer
 from layerscope_server.query.durations import Array, rank_of
 from layerscope_server.query.recording import OpenRecording
 from layerscope_server.query.selection import Selection
 from layerscope_server.query.views import EXECUTION, INFERENCE
+from layerscope_server.store.snapshot import Snapshot
 
 _INFERENCES = f"SELECT network, id, start_ns, duration_ns, failed FROM stored_spans WHERE kind = {INFERENCE}"
 _LAYERED = f"SELECT DISTINCT inference FROM spans WHERE kind = {EXECUTION}"
@@ -65,10 +67,17 @@ def network_names(recording: OpenRecording) -> dict[int, str]:
     return recording.definitions.network_names(network for (network,) in recording.database.tuples(_RAN))
 
 
-def selected_indexes(selection: Selection, recording: OpenRecording, series: InferenceSeries) -> Array:
-    """The inferences of the series that meet the conditions on numbers and time, as `narrowing.py` has them in SQL."""
-    first, last = selection.numbers(from_start=recording.snapshot.has_its_start)
+def counted_indexes(selection: Selection, snapshot: Snapshot, series: InferenceSeries) -> Array:
+    """Those that meet every condition but that on time."""
+    first, last = selection.numbers(snapshot, from_start=snapshot.has_its_start)
     indexes = np.arange(len(series.ids))[first - 1 : last]
+    [unwanted] = left_out(selection, [snapshot])
+    return indexes[~np.isin(series.ids[indexes], unwanted)] if len(unwanted) else indexes
+
+
+def selected_indexes(selection: Selection, recording: OpenRecording, series: InferenceSeries) -> Array:
+    """The inferences of the series that meet the selection's conditions, as `narrowing.py` has them in SQL."""
+    indexes = counted_indexes(selection, recording.snapshot, series)
     if not selection.by_time:
         return indexes
     starts = series.starts[indexes] - recording.period[0]

@@ -2,8 +2,12 @@
 
 import dataclasses
 
+import numpy as np
+
+from layerscope_server.query.choosing import left_out
 from layerscope_server.query.database import Database, open_engine
 from layerscope_server.query.definitions import read_counters, read_definitions
+from layerscope_server.query.durations import Array
 from layerscope_server.query.engine import Engine, Extent
 from layerscope_server.query.grouping import CohortKey, Grouping, natural_order
 from layerscope_server.query.measurements import Cohort, Measurements, Member
@@ -14,7 +18,8 @@ from layerscope_server.query.structures import Structures
 from layerscope_server.query.tallies import looseness_of, tally_each
 from layerscope_server.query.tally import Samples
 from layerscope_server.query.tallying import define_subjects, read_spans
-from layerscope_server.query.views import Looseness
+from layerscope_server.query.views import EXECUTION, Looseness
+from layerscope_server.query.work import read_work
 from layerscope_server.sources.terms import device_of
 from layerscope_server.store.captures import Progress, no_progress
 
@@ -75,6 +80,21 @@ def _measure(
     return Measurements(list(cohorts.values()), members, names, counters, declared_counters, exact=False)
 
 
+def selected_frames(selection: Selection) -> list[Array]:
+    """For each source, whether each frame of its `Work` is selected, whatever its network."""
+    sources, works = selection.sources, read_work(selection.sources)
+    if not (
+        selection.by_time or selection.by_number or (selection.warmup and not all(s.has_requests for s in sources))
+    ):
+        return [~np.isin(work.ids, ids) for work, ids in zip(works, left_out(selection, sources), strict=True)]
+    with open_engine() as database:
+        extents = [Extent.whole(each) for each in sources]
+        read_spans(database, extents, read_definitions(database, sources), samples=selection.by_time)
+        narrow(database, selection, extents, samples=False)
+        found = database.columns(f"SELECT r, id FROM selected WHERE kind != {EXECUTION}")
+    return [np.isin(work.ids, found["id"][found["r"] == r]) for r, work in enumerate(works)]
+
+
 def _make_exact(selection: Selection, measurements: Measurements, engine: Engine) -> None:
     refinement = Refinement([pool for cohort in measurements.cohorts for pool in cohort.pools()])
     if not refinement.is_needed:
@@ -82,8 +102,7 @@ def _make_exact(selection: Selection, measurements: Measurements, engine: Engine
     members = measurements.members
     extents, definitions = [each.extent for each in members], [each.definitions for each in members]
     # Amending changes no duration. It only moves late spans into inferences, which matters if some are left out.
-    narrowed = selection.by_time or selection.by_number or bool(selection.warmup)
-    amended = narrowed and any(each.looseness.amended for each in members)
+    amended = selection.is_narrowed and any(each.looseness.amended for each in members)
     read_spans(engine, extents, definitions, Looseness(amended, amended), samples=selection.by_time)
     narrow(engine, selection, extents, samples=False)
     define_subjects(engine, definitions)

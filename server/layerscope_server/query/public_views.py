@@ -9,11 +9,13 @@ from pathlib import Path
 import duckdb
 import pyarrow as pa
 
+from layerscope_protocol.attributes import Usage
+from layerscope_server.query.attribute_views import define_attributes
 from layerscope_server.query.caveats import Loss
 from layerscope_server.query.database import Database, open_database
 from layerscope_server.query.definitions import Definitions
 from layerscope_server.query.recording import define_all
-from layerscope_server.query.views import INFERENCE, LOAD
+from layerscope_server.query.views import EXECUTION, INFERENCE, LOAD
 from layerscope_server.store.manifest import Manifest
 from layerscope_server.store.recording import Part
 from layerscope_server.store.snapshot import LocalIndex, Snapshot
@@ -37,24 +39,47 @@ _RECORDINGS = pa.schema(
 _TITLES = pa.schema({"r": pa.int64(), "id": pa.int64(), "name": pa.string()})
 
 
-def labelled(spans: str) -> str:
+_NO_ATTRIBUTES = "MAP {}::MAP(VARCHAR, VARCHAR)"
+# A layer's execution may have attributes too, though nothing inherits them.
+_MAPS = """
+    SELECT r, id, map_from_entries(list_sort(list((key, value)))) AS attributes,
+           list_sort(list([key, kind, value])) AS typed
+    FROM (FROM attributes UNION ALL BY NAME FROM own_attributes ANTI JOIN frames USING (r, id)) GROUP BY r, id
+"""
+_ATTRIBUTE_JOINS = """
+    LEFT JOIN stored.attribute_maps own ON own.r = s.r AND own.id = s.id
+    LEFT JOIN stored.attribute_maps outer_map ON outer_map.r = s.r AND outer_map.id = s.inference
+    LEFT JOIN stored.other_shapes o ON o.r = s.r AND o.id = s.inference
+"""
+
+
+def labelled(spans: str, with_attributes: bool = False) -> str:
     """The public view `spans`, for the rows of the shared one that are in the table `spans`."""
+    shapes, attributes = "l.shapes", _NO_ATTRIBUTES
+    if with_attributes:
+        shapes = "CASE WHEN o.id IS NULL THEN l.shapes END"
+        attributes = f"""
+            CASE WHEN own.id IS NULL THEN coalesce(outer_map.attributes, {_NO_ATTRIBUTES})
+                 WHEN s.kind = {EXECUTION} AND outer_map.id IS NOT NULL
+                 THEN map_concat(outer_map.attributes, own.attributes) ELSE own.attributes END
+        """
     return f"""
         SELECT c.id AS recording,
                CASE s.kind {" ".join(f"WHEN {kind} THEN '{kind.name.lower()}'" for kind in SpanKind)} END AS kind,
                coalesce(l.name, CASE s.kind WHEN {INFERENCE} THEN 'inference' WHEN {LOAD} THEN 'load'
                                             ELSE '(unknown layer)' END) AS name,
                n.name AS network, i.number AS inference, s.start_ns, s.duration_ns, s.self_ns,
-               l.backend, l.operator AS op, l.shapes, s.thread, t.text AS task,
+               l.backend, l.operator AS op, {shapes} AS shapes, s.thread, t.text AS task,
                s.failed = 1 AS failed, s.device_time = 1 AS device_time,
                s.id, nullif(s.parent, -1) AS parent_id, nullif(s.inference, -1) AS inference_id,
                coalesce(l.network, nullif(s.network, -1), nullif(i.network, -1)) AS network_id,
-               CASE WHEN l.network IS NOT NULL THEN l.id END AS layer_id
+               CASE WHEN l.network IS NOT NULL THEN l.id END AS layer_id, {attributes} AS attributes
         FROM {spans} s JOIN stored.recordings c ON c.r = s.r
         LEFT JOIN stored.layers l ON l.r = s.r AND l.id = s.layer
         LEFT JOIN stored.labels t ON t.r = s.r AND t.id = s.task
         LEFT JOIN stored.numbers i ON i.r = s.r AND i.id = s.inference
         LEFT JOIN stored.titles n ON n.r = s.r AND n.id = coalesce(l.network, nullif(s.network, -1), i.network)
+        {_ATTRIBUTE_JOINS * with_attributes}
     """
 
 
@@ -84,12 +109,13 @@ _VIEWS = f"""
 
     CREATE VIEW main.inferences AS
     SELECT c.id AS recording, n.name AS network, number, start_ns, duration_ns, self_ns, thread, t.text AS task,
-           failed = 1 AS failed, i.id, nullif(i.network, -1) AS network_id
+           failed = 1 AS failed, i.id, nullif(i.network, -1) AS network_id,
+           coalesce(m.attributes, {_NO_ATTRIBUTES}) AS attributes, {", ".join(Usage)}
     FROM stored.inferences i JOIN stored.recordings c ON c.r = i.r
     LEFT JOIN stored.titles n ON n.r = i.r AND n.id = i.network
-    LEFT JOIN stored.labels t ON t.r = i.r AND t.id = i.task;
-
-    CREATE VIEW main.spans AS {labelled("stored.spans")};
+    LEFT JOIN stored.labels t ON t.r = i.r AND t.id = i.task
+    LEFT JOIN stored.attribute_maps m ON m.r = i.r AND m.id = i.id
+    LEFT JOIN stored.usage u ON u.r = i.r AND u.id = i.id;
 
     CREATE VIEW main.counters AS {labelled_samples("stored.samples")};
 """
@@ -122,8 +148,13 @@ def define_public_views(
         database.read_files("networks", files, range(len(files)))
     else:
         database.define("networks", "SELECT r, id, 0::BIGINT AS loaded_ns, 0::BIGINT AS unloaded_ns FROM titles")
-    (database.keep if for_many_queries else database.define)("numbers", "SELECT r, id, network, number FROM inferences")
-    database.execute(_VIEWS)
+    make = database.keep if for_many_queries else database.define
+    make("numbers", "SELECT r, id, network, number FROM inferences")
+    define_attributes(database, snapshots)
+    with_attributes = any(each.has_attributes for each in snapshots)
+    make("attribute_maps", f"FROM ({_MAPS}) WHERE {with_attributes}")
+    make("other_shapes", f"FROM reshaped WHERE {with_attributes}")
+    database.execute(f"{_VIEWS} CREATE VIEW main.spans AS {labelled('stored.spans', with_attributes)}")
 
 
 def _empty_snapshot(folder: Path) -> Snapshot:

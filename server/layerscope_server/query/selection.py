@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from layerscope_server.errors import InputError
+from layerscope_server.query.conditions import Condition, Piece
 from layerscope_server.store.snapshot import Snapshot
 from layerscope_server.text import duration, plural
 
@@ -30,7 +31,19 @@ class Selection:
     last: int | None = None
     """Numbers. Both ends are included."""
     warmup: int | None = None
-    """How many of each network's first inferences to leave out. None is none, except that `diff` then chooses."""
+    """How many of each network's first inferences or requests to leave out. With None, only `diff` leaves out any."""
+    where: tuple[Condition, ...] = ()
+    piece: tuple[Condition, ...] = ()
+    """Conditions on attributes: the user's, and those of one part of a split."""
+
+    @property
+    def by_attribute(self) -> bool:
+        return bool(self.where or self.piece)
+
+    @property
+    def is_narrowed(self) -> bool:
+        """Whether it may leave out some of a network's inferences."""
+        return self.by_time or self.by_number or self.by_attribute or bool(self.warmup)
 
     @property
     def by_time(self) -> bool:
@@ -42,12 +55,16 @@ class Selection:
 
     @property
     def is_whole(self) -> bool:
-        return self.network is None and not (self.by_time or self.by_number or self.warmup)
+        return self.network is None and not self.is_narrowed
 
     @property
     def has_the_first(self) -> bool:
         """Whether a network's first selected inference is the first that it ran."""
-        return not self.warmup and not self.since_ns and (self.first or 1) == 1
+        return not (self.warmup or self.since_ns or self.by_attribute) and (self.first or 1) == 1
+
+    @property
+    def warmup_unit(self) -> str:
+        return "request" if any(each.has_requests for each in self.sources) else "inference"
 
     def of(self, *sources: Snapshot) -> "Selection":
         """The same conditions, on other recordings."""
@@ -57,15 +74,22 @@ class Selection:
         """The same, but that no warm-up is left out."""
         return dataclasses.replace(self, warmup=0)
 
-    def numbers(self, *, from_start: bool) -> tuple[int, int | None]:
-        """The first and the last. A recording that lacks its start has no warm-up to leave out."""
-        warmup = self.warmup or 0 if from_start else 0
+    def within(self, piece: Piece) -> "Selection":
+        return dataclasses.replace(self, piece=piece.conditions)
+
+    def warms_up_by_request(self, snapshot: Snapshot) -> bool:
+        """If so, `choosing.py` finds the warm-up, which need not be the first few by number."""
+        return bool(self.warmup) and snapshot.has_requests and snapshot.has_its_start
+
+    def numbers(self, snapshot: Snapshot, *, from_start: bool) -> tuple[int, int | None]:
+        """The first and the last. What lacks the recording's start has no warm-up to leave out."""
+        warmup = self.warmup or 0 if from_start and not self.warms_up_by_request(snapshot) else 0
         return max(self.first or 1, warmup + 1), self.last
 
     def networks(self, names: Sequence[Mapping[int, str]]) -> list[set[int]]:
         """The chosen ids among each recording's `names`.
 
-        Every stream counts its ids from 1. So an id is the first recording's that has it, and the others go by its name.
+        Every stream counts its ids from 1. So an id is that of the first to have it, and the rest go by its name.
         """
         wanted = self.network
         if wanted is None:
@@ -90,7 +114,7 @@ class Selection:
             phrases.append(f"inference {self.first:,}")
         elif self.by_number:
             phrases.append(f"inferences {self.first or 1:,} to {'the last' if self.last is None else f'{self.last:,}'}")
-        return phrases
+        return phrases + [f"where {condition}" for condition in self.where]
 
 
 def _choices(names: Sequence[Mapping[int, str]]) -> str:

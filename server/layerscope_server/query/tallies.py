@@ -50,7 +50,7 @@ class _Batch:
 
     def tallies(self, samples: bool) -> list[Tally]:
         places = range(len(self.extents))
-        summaries = {} if self.selection.by_time or self.selection.by_number else self._summaries()
+        summaries = {} if self.selection.with_warmup().is_narrowed else self._summaries()
         if self.selection.warmup:
             self._leave_out_warmup({at: each for at, each in summaries.items() if not self.extents[at].start})
         found = {at: summary.tally for at, summary in summaries.items()}
@@ -61,7 +61,9 @@ class _Batch:
         """One for each extent that has any."""
 
         def cover_of(at: int) -> Cover:
-            return find_cover(self.extents[at], self.definitions[at])
+            extent = self.extents[at]
+            by_request = self.selection.warms_up_by_request(extent.snapshot)
+            return [extent] if by_request else find_cover(extent, self.definitions[at])
 
         places = range(len(self.extents))
         remote = any(extent.snapshot.index.remote for extent in self.extents)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from layerscope_protocol.attributes import Key
 from layerscope_protocol.labels import ARMNN_INFO, NODES_AWAITED
 from layerscope_server.query import caveats
 from layerscope_server.query.caveats import Loss
@@ -13,7 +14,8 @@ from layerscope_server.query.measuring import measure
 from layerscope_server.query.percentiles import APPROXIMATE
 from layerscope_server.query.selection import Selection
 from layerscope_server.query.tally import Samples
-from layerscope_server.report import model
+from layerscope_server.report import by_work, model
+from layerscope_server.report.findings import SLOW_FIRST
 from layerscope_server.report.networks import fill_network
 from layerscope_server.store.captures import Progress, no_progress
 from layerscope_server.store.snapshot import Snapshot
@@ -25,10 +27,34 @@ _NO_SAMPLES = Samples(0, 0, None, None, None, 0)
 def build_report(
     selection: Selection, grouping: Grouping = BY_LAYER, *, exact: bool = True, progress: Progress = no_progress
 ) -> model.Report:
-    return report_of(selection, grouping, measure(selection, grouping, exact=exact, progress=progress))
+    def measured(narrowed: Selection) -> Measurements:
+        return measure(narrowed, grouping, exact=exact, progress=progress)
+
+    whole = measured(selection)
+    report = report_of(selection, grouping, whole)
+    by_network = by_work.splits(selection, grouping, grouping.split, measured) if grouping.split else {}
+    served = by_work.Served(selection)
+    report.requests, generation = served.routes(), served.generation(whole.members)
+    if not generation:
+        phases = {}
+    elif grouping.split == Key.PHASE:
+        phases = by_network
+    elif exact:
+        phases = by_work.splits(selection, grouping, Key.PHASE, measured)
+    else:
+        phases = by_work.split_times(selection, Key.PHASE, whole.members)
+        report.notes.append("For a table of the layers of each phase, which reads every span, add --split phase.")
+    for network in report.networks:
+        network.splits, network.generation = by_network.get(network.id, []), generation.get(network.id)
+        if network.generation:
+            network.generation.phases = phases.get(network.id, [])
+    if generation and (report.loss.sampled_out or report.loss.dropped):
+        report.notes.append("Steps are missing, so too few tokens are counted, and too much time outside the model.")
+    return report
 
 
 def report_of(selection: Selection, grouping: Grouping, measured: Measurements) -> model.Report:
+    """All but its splits, generation and requests."""
     [cohort] = measured.cohorts
     networks = []
     # A slow first inference is one recording's matter.
@@ -36,8 +62,13 @@ def report_of(selection: Selection, grouping: Grouping, measured: Measurements) 
     for id_, each in cohort.networks.items():
         networks.append(network := model.Network(id=id_, name=each.common.name))
         fill_network(network, each, measured.network_names, grouping, judge_first=judge_first)
+        if any(finding.kind == SLOW_FIRST for finding in network.findings) and _first_is_unlike(measured, id_):
+            network.findings = [finding for finding in network.findings if finding.kind != SLOW_FIRST]
+        if selection.by_attribute and any(source.has_key(Key.SHAPE) for source in selection.sources):
+            by_work.forget_shapes(network)
     report = model.Report(
         by=grouping.by,
+        split=grouping.split,
         percentiles="exact" if measured.exact else "approximate",
         recording=about(selection),
         loss=Loss.of(selection.sources, cohort.unknown_executions.count),
@@ -52,6 +83,15 @@ def report_of(selection: Selection, grouping: Grouping, measured: Measurements) 
     report.notes += sent_notes(measured, {each.id for each in networks if each.inferences.count and not each.layers})
     report.notes += [] if measured.exact else [APPROXIMATE]
     return report
+
+
+def _first_is_unlike(measured: Measurements, network: int) -> bool:
+    """Of one recording. A long one's inferences are not read for this, but a first prefill is sure to be unlike."""
+    [member] = measured.members
+    snapshot = member.extent.snapshot
+    if not measured.exact:
+        return snapshot.has_key(Key.PHASE)
+    return snapshot.has_attributes and by_work.first_had_more_to_do(member, network)
 
 
 def about(selection: Selection) -> model.About:
@@ -70,6 +110,7 @@ def about(selection: Selection) -> model.About:
         spans=sum(each.spans for each in sources),
         in_progress=sum(each.summary.open_inferences + each.summary.open_executions for each in sources if each.live),
         warmup=selection.warmup or 0,
+        warmup_unit=selection.warmup_unit,
         sources=[each.id for each in sources],
         conditions=selection.describe(),
     )
@@ -127,8 +168,11 @@ def _notes(selection: Selection, report: model.Report) -> Iterator[str]:
         yield "Layers marked (device) were timed on the device, not on the host."
     if selection.warmup and any(each.pruned.bytes for each in selection.sources):
         yield "No warm-up is left out of a recording that lacks its start."
-    if (selection.by_time or selection.by_number) and not any(each.inferences.count for each in report.networks):
-        yield f"No inference is among those selected: {', '.join(selection.describe())}."
+    if not any(each.inferences.count for each in report.networks):
+        if selection.with_warmup().is_narrowed:
+            yield f"No inference is among those selected: {', '.join(selection.describe())}."
+        elif any(map(selection.warms_up_by_request, selection.sources)):
+            yield "The warm-up counts whole requests, and leaves none."
 
 
 def _uncounted_inferences(snapshot: Snapshot, counters: list[model.Counter]) -> Iterator[str]:

@@ -16,6 +16,7 @@ _TIERS = (
 _COPYING = re.compile(r"(Copy|Import|Sync)MemGeneric|Mem[Cc](o?py)\w*|Reorder(In|Out)put|Transpose|Permute\w*")
 _BOUNDARY = re.compile(r"(?i:input|output)")
 
+SLOW_FIRST = "slow_first"
 _LEAST_COPYING = 0.05
 _SLOW_FIRST_RATIO, _SLOW_FIRST_NS = 2, 100_000  # less than either is noise
 _NAMED = 3
@@ -80,7 +81,7 @@ def _slow_first(network: Network, ran: list[Layer], first_self_ns: FirstSelfTime
     blamed = 4 * most >= first - usual and most <= first
     text += f" {title} took {duration(most)} more than it did later." if blamed else ""
     text += " --warmup 1 leaves it out."
-    yield Finding(kind="slow_first", text=text, time_ns=first - usual, layers=layers if blamed else [])
+    yield Finding(kind=SLOW_FIRST, text=text, time_ns=first - usual, layers=layers if blamed else [])
 
 
 def _about_layers(kind: str, network: Network, layers: list[Layer], opening: str) -> Finding:

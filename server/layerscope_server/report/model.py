@@ -85,22 +85,66 @@ class Finding:
 
 
 @dataclass(slots=True, kw_only=True)
-class Network:
-    id: int
-    name: str
-    load_ns: int = 0
+class Breakdown:
+    """Where the time of some inferences of one network went."""
+
     inferences: Inferences = field(default_factory=Inferences)
     other: Other = field(default_factory=Other)
     layers: list[Layer] = field(default_factory=list)
     inner_networks: list[InnerNetwork] = field(default_factory=list)
     groups: list[Group] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)
 
     def titles(self) -> dict[int, str]:
         """Each layer's name, numbered in order if it is not the only one. Kernels stand under their layer."""
         on_host = [layer for layer in self.layers if not layer.kernel]
         numbered = zip(on_host, titles([layer.name for layer in on_host]), strict=True)
         return {layer.id: layer.name for layer in self.layers} | {layer.id: title for layer, title in numbered}
+
+
+@dataclass(slots=True, kw_only=True)
+class Split(Breakdown):
+    """The inferences that have one value of an attribute, or a value in one range."""
+
+    value: str | None
+    """None for those that lack the attribute."""
+    where: list[str]
+    """The conditions that select just these."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Generation:
+    """Of the requests in which a network generated tokens."""
+
+    requests: int
+    prompt_tokens: int
+    generated_tokens: int
+    tokens_per_second: float
+    """Over `total_ns`, so requests that run at once do not raise it."""
+    first_token: Times
+    next_token: Times
+    total_ns: int
+    outside_ns: int
+    """The part of `total_ns` in which no inference ran."""
+    phases: list[Split] = field(default_factory=list)
+
+
+@dataclass(slots=True, kw_only=True)
+class Network(Breakdown):
+    id: int
+    name: str
+    load_ns: int = 0
+    findings: list[Finding] = field(default_factory=list)
+    splits: list[Split] = field(default_factory=list)
+    generation: Generation | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class Route(Times):
+    """The requests of one route or pipeline. Their self time is that in which no inference ran."""
+
+    name: str
+    inferences: int
+    inference_ns: int
 
 
 @dataclass(slots=True, kw_only=True)
@@ -146,15 +190,18 @@ class About:
     spans: int
     in_progress: int
     warmup: int
+    warmup_unit: str
+    """`inference`, or `request` in a recording that has those."""
     sources: list[str]
     conditions: list[str]
-    """On times and numbers, in words."""
+    """On times, numbers and attributes, in words."""
 
 
 @dataclass(slots=True, kw_only=True)
 class Report:
     schema: int = 1
     by: str = "layer"
+    split: str | None = None
     percentiles: str = "exact"
     recording: About
     loss: Loss
@@ -162,6 +209,7 @@ class Report:
     undescribed: Undescribed
     spans: list[NamedSpan]
     counters: list[Counter]
+    requests: list[Route] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
@@ -175,7 +223,7 @@ class Share(NamedTuple):
     group: Group | None = None
 
 
-def ranking(network: Network) -> list[Share]:
+def ranking(network: Breakdown) -> list[Share]:
     """Groups, or else layers with their kernels, among the inner networks; then the rest.
 
     The fractions add up to 1. The order is by self time, or by device time where that is more: the host only

@@ -6,23 +6,31 @@ from collections.abc import Iterator
 
 from layerscope_server.query.durations import Times
 from layerscope_server.render.answer import Row
-from layerscope_server.report.model import NamedSpan, Network, Report, Undescribed, ranking
+from layerscope_server.report.model import Breakdown, NamedSpan, Network, Report, Undescribed, ranking
 
 _TIMES = [field.name for field in dataclasses.fields(Times)]
 COLUMNS = ["kind", "network", "name", "backend", "op", "share", *_TIMES, "recording", "device_ns", "shapes"]
 
 
 def rows(report: Report) -> Iterator[Row]:
-    networks = (row for network in report.networks for row in network_rows(network, report.by))
+    networks = (row for network in report.networks for row in _with_splits(network, report))
     for row in itertools.chain(networks, map(span_row, report.spans), undescribed_rows(report.undescribed)):
         yield row | {"recording": report.recording.id}
 
 
-def network_rows(network: Network, by: str) -> Iterator[Row]:
-    yield {"kind": "inference", "network": network.name, **_times(network.inferences)}
+def _with_splits(network: Network, report: Report) -> Iterator[Row]:
+    """The rows of its splits stand in place of its own, so that a column still adds up."""
+    if not network.splits:
+        yield from network_rows(network.name, network, report.by)
+    for split in network.splits:
+        yield from (row | {"split": split.value} for row in network_rows(network.name, split, report.by))
+
+
+def network_rows(title: str, network: Breakdown, by: str) -> Iterator[Row]:
+    yield {"kind": "inference", "network": title, **_times(network.inferences)}
     for name, self_ns, fraction, layer, group in ranking(network):
         share = "" if fraction is None else f"{fraction:.6f}"
-        row: Row = {"kind": "other", "network": network.name, "name": name, "share": share}
+        row: Row = {"kind": "other", "network": title, "name": name, "share": share}
         if layer:
             row |= {"kind": "kernel" if layer.kernel else "layer", "backend": layer.backend, "op": layer.op}
             yield row | _times(layer) | {"device_ns": layer.device_ns, "shapes": layer.shapes}

@@ -117,7 +117,7 @@ class Terms:
         return self.in_inventory(Inventory(open_storage(location)))
 
     def in_inventory(self, inventory: Inventory) -> list[Archived]:
-        """Lists only the days that are wanted, and reads one commit of each recording that ran on them. Oldest first."""
+        """The oldest first. It lists only the wanted days, and reads one commit of each recording that ran on them."""
         inventory.check()
         dates = list(filter(self._allows_date, inventory.dates()))
         entries = inventory.entries(inventory.pieces(dates), lambda name: self._allows(RECORDING, name))

@@ -1,5 +1,6 @@
 """Writes a part: the Parquet tables for a stretch of a stream, with a summary."""
 
+import contextlib
 import dataclasses
 import json
 from collections.abc import Iterable
@@ -9,6 +10,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from layerscope_server.timeline.attributes import AttributeRows, columns_of
 from layerscope_server.timeline.codes import SPAN_COLUMNS
 from layerscope_server.timeline.indexer import Batch, Indexer
 from layerscope_server.timeline.samples import SAMPLE_COLUMNS
@@ -38,7 +40,10 @@ _DEFINITIONS = {
     "adoptions": {"workload": _INTEGER, "layer": _INTEGER},
 }
 
+_ATTRIBUTES = pa.schema({"serial": _INTEGER, "span": _INTEGER, "kind": _TEXT, "key": _TEXT, "value": _TEXT})
+
 _ROW_GROUP = 60_000
+_BODIES_AT_ONCE = 100  # packets of attributes, which are Python objects on their way to Arrow
 # The columns that queries skip row groups by. Statistics cost time, so the others have none.
 _FILTERED = ("kind", "inference", "start_ns", "time_ns")
 
@@ -75,6 +80,44 @@ class _RowGroups:
             self._batches = []
 
 
+class _AttributeFile:
+    """Most streams have no attributes, and their parts then have no such file."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._writer: pq.ParquetWriter | None = None
+        self._batches: list[pa.RecordBatch] = []
+
+    def add(self, rows: AttributeRows) -> None:
+        serial = rows.before
+        for at in range(0, len(rows.bodies), _BODIES_AT_ONCE):
+            kinds, spans, keys, values = columns_of("".join(rows.bodies[at : at + _BODIES_AT_ONCE]))
+            serials = range(serial, serial := serial + len(kinds))
+            guids = pa.array(list(map(int, spans)), pa.uint64()).view(_INTEGER)
+            self._batches.append(pa.record_batch([serials, guids, kinds, keys, values], _ATTRIBUTES))
+            if sum(map(len, self._batches)) >= _ROW_GROUP:
+                self._flush()
+
+    def close(self) -> None:
+        self._flush()
+        if self._writer:
+            self._writer.close()
+
+    def _flush(self) -> None:
+        if batches := [batch for batch in self._batches if len(batch)]:
+            self._writer = self._writer or pq.ParquetWriter(
+                str(self._path),
+                _ATTRIBUTES,
+                compression="zstd",
+                use_dictionary=["kind", "key", "value"],
+                column_encoding=dict.fromkeys(("serial", "span"), "DELTA_BINARY_PACKED"),
+                write_statistics=False,
+                store_schema=False,
+            )
+            self._writer.write_table(pa.Table.from_batches(batches))
+        self._batches = []
+
+
 def _open_table(path: Path, columns: dict[str, str]) -> pq.ParquetWriter:
     return pq.ParquetWriter(
         str(path),
@@ -93,13 +136,15 @@ def write_part(folder: Path, indexer: Indexer, batches: Iterable[Batch]) -> None
     with (
         _open_table(folder / "spans.parquet", SPAN_COLUMNS) as spans,
         _open_table(folder / "samples.parquet", SAMPLE_COLUMNS) as samples,
+        contextlib.closing(_AttributeFile(folder / "attributes.parquet")) as attributes,
         ThreadPoolExecutor(1) as thread,
     ):
         # Inferences get row groups of their own, so that a query about them reads nothing else.
         groups = [_RowGroups(writer, thread) for writer in (spans, spans, samples)]
         for batch in batches:
-            for group, columns in zip(groups, batch, strict=True):
+            for group, columns in zip(groups, (batch.inferences, batch.other_spans, batch.samples), strict=True):
                 group.add(columns)
+            attributes.add(batch.attributes)
         for group in groups:
             group.finish()
     for name, rows in indexer.definitions.tables().items():

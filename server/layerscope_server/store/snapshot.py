@@ -6,8 +6,9 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
+from layerscope_protocol.attributes import Key
 from layerscope_server.errors import InputError
 from layerscope_server.store.captures import Opener, Progress, no_progress, open_capture_file
 from layerscope_server.store.manifest import Ending, Manifest
@@ -38,6 +39,9 @@ class Index(Protocol):
     def table(self, name: str, part: int) -> Path:
         """The spans or the samples of a part."""
 
+    def attributes(self, part: int) -> Path | None:
+        """None if the part has none."""
+
     def definitions(self, name: str) -> Path:
         """A table of what the stream has declared, as it stood at the end."""
 
@@ -58,6 +62,9 @@ class LocalIndex:
 
     def table(self, name: str, part: int) -> Path:
         return self.parts[part].path / f"{name}.parquet"
+
+    def attributes(self, part: int) -> Path | None:
+        return path if (path := self.table("attributes", part)).exists() else None
 
     def definitions(self, name: str) -> Path:
         return self.table(name, -1)
@@ -95,6 +102,8 @@ class Snapshot:
     """Where it is, if that is an archive."""
     cut_by_date: bool = False
     """Only some of its days were asked for."""
+    memo: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    """For what the query core has worked out of it."""
 
     @property
     def live(self) -> bool:
@@ -115,6 +124,20 @@ class Snapshot:
     @property
     def inferences(self) -> int:
         return self.summary.inferences - self.pruned.inferences
+
+    @property
+    def has_attributes(self) -> bool:
+        return self.summary.attributes > self.pruned.attributes
+
+    @property
+    def has_requests(self) -> bool:
+        """Whether it may have. A stream with no attributes has none, whatever its spans are called."""
+        marked = self.summary.names_requests or self.has_key(Key.REQUEST) or self.has_key(Key.PHASE)
+        return self.has_attributes and marked
+
+    def has_key(self, key: str) -> bool:
+        """For one of the attributes that the stream's summary counts."""
+        return self.summary.known_keys.get(key, 0) > self.pruned.known_keys.get(key, 0)
 
     @property
     def clock_offset_ns(self) -> int | None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from layerscope_protocol.attributes import REQUEST_NAMES
 from layerscope_protocol.counter_directory import DELTA, STEP, CounterDirectory
 from layerscope_protocol.fields import decode_text
 from layerscope_protocol.labels import UNNAMED, unescape_name, unescape_text
@@ -60,6 +61,7 @@ class Definitions:
     def __init__(self) -> None:
         self.escaped = False
         """Whether the sender escapes names, as layerscope's client does."""
+        self.names_requests = False
         self._labels: dict[int, str] = {}
         self._entities: dict[int, Entity] = {}
         self._adoptions: dict[int, int] = {}
@@ -113,6 +115,7 @@ class Definitions:
                 notes.append(text)
         elif text is not None:
             setattr(self._entity(guid), _TAGS[role], text)
+            self.names_requests |= role == Role.NAME and text in REQUEST_NAMES
 
     def _mark(self, network: Entity, time: int, role: int) -> None:
         if role == Role.START_OF_LIFE:

@@ -26,6 +26,7 @@ from layerscope_protocol.link import LinkLoss
 from layerscope_protocol.messages import unreadable_message
 from layerscope_server.fields import known_fields
 from layerscope_server.timeline import codes, kernel
+from layerscope_server.timeline.attributes import AttributeRows, Attributes
 from layerscope_server.timeline.codes import Fact
 from layerscope_server.timeline.definitions import Definitions
 from layerscope_server.timeline.samples import SAMPLE_KINDS, Samples
@@ -37,11 +38,12 @@ _BATCH_SIZE = 1 << 23
 
 
 class Batch(NamedTuple):
-    """Columns, in the order of `SPAN_COLUMNS` and `SAMPLE_COLUMNS`."""
+    """Columns, in the order of `SPAN_COLUMNS` and `SAMPLE_COLUMNS`, and the attributes."""
 
     inferences: list[bytes]
     other_spans: list[bytes]
     samples: list[bytes]
+    attributes: AttributeRows
 
 
 class Indexer:
@@ -62,6 +64,7 @@ class Indexer:
             self.definitions = Definitions.from_json(saved["definitions"])
             self._dialect = saved["dialect"] and Dialect(**saved["dialect"])
             self._derailed, self._unfinished = saved["derailed"], bytes.fromhex(saved["unfinished"])
+        self._attributes = Attributes(self.summary)
         self._kernel = kernel.Ingest(codes.ROLE_TEXTS, codes.MAX_OPEN, codes.MAX_SPENT, codes.MAX_INTERVALS, state)
 
     def checkpoint(self) -> bytes:
@@ -103,7 +106,7 @@ class Indexer:
     def _take(self) -> Batch:
         if codes.Counts(*self._kernel.counts()).pinned > codes.MAX_KEPT:
             self._check_limits(f"more than {codes.MAX_KEPT:,} layers and lasting workloads")
-        batch = Batch(self._kernel.take(True), self._kernel.take(False), self._samples.take())
+        batch = Batch(self._kernel.take(True), self._kernel.take(False), self._samples.take(), self._attributes.take())
         self.summary.spans += len(batch.inferences[0]) + len(batch.other_spans[0])
         self.summary.inferences += len(batch.inferences[0])
         return batch
@@ -121,6 +124,7 @@ class Indexer:
         s.evicted_inferences, s.evicted_executions = counts.evicted_inferences, counts.evicted_executions
         s.open_inferences, s.open_executions = counts.open_inferences, counts.open_executions
         s.stray_events, s.open_events = counts.stray_events, counts.open_events
+        s.names_requests |= self.definitions.names_requests
         s.cut_off = None
         if self._dialect:
             s.undecoded = self._dialect.undecoded
@@ -181,6 +185,8 @@ class Indexer:
     def _control(self, raw: RawPacket, dialect: Dialect) -> None:
         if raw.word0 in SAMPLE_KINDS and dialect.decodes(raw):
             self._samples.add(raw, dialect.order)
+        elif raw.word0 == PacketType.ATTRIBUTES:
+            self._attributes.add(raw)
         elif raw.word0 in (PacketType.COUNTER_DIRECTORY, PacketType.TIMELINE_DIRECTORY, PacketType.LINK_LOSS):
             packet = dialect.decode(raw)
             if isinstance(packet, CounterDirectory):

@@ -17,6 +17,13 @@ class Summary:
     bytes: int = 0
     spans: int = 0
     inferences: int = 0
+    attributes: int = 0
+    attribute_rows: int = 0
+    """The second includes what the client measured of its threads."""
+    known_keys: dict[str, int] = field(default_factory=dict)
+    """How often each of a few keys was set. So a question need not read the attributes to learn that there are none."""
+    names_requests: bool = False
+    """Whether anything has the name of a request."""
     has_timeline: bool = False
     undecoded: str | None = None
     """The release whose timeline is not decoded, if this is one."""

@@ -16,6 +16,7 @@ from layerscope_protocol import packets
 from layerscope_protocol.handshake import MAX_SELECTED
 from layerscope_server import exports
 from layerscope_server.errors import InputError
+from layerscope_server.query.conditions import Condition
 from layerscope_server.query.selection import Selection
 from layerscope_server.store.commands import send_command
 from layerscope_server.store.folder import Store
@@ -24,8 +25,10 @@ from layerscope_server.viewer.listing import Listing, frozen
 from layerscope_server.viewer.messages import Question, Reply
 from layerscope_server.viewer.open_recordings import NotFoundError, OpenRecordings
 from layerscope_server.viewer.page_json import encode
+from layerscope_server.viewer.pages import Where
 
 _OF_PAGES = {"report", "distributions", "latency", "counters", "timeline", "find", "inference", "explain"}
+_OF_PAGES |= {"work", "scatter", "lookup"}
 _EXTENSIONS = {"html": ".html"} | {name: format_.extension for name, format_ in exports.FORMATS.items()}
 # A folder's name may have spaces, so this takes the first slash of a word through to the last on the line.
 _FOLDERS = re.compile(r"(?<![\w.])/.*/")
@@ -62,7 +65,8 @@ _PARAMETERS: dict[str, Callable[[str], object]] = {
     "percentiles": _one_of("exact", "approximate"),
     "action": _one_of("activate", "deactivate", "select"),
     "format": _one_of(*_EXTENSIONS),
-    **dict.fromkeys(("q", "base"), str),
+    "where": lambda text: tuple(map(Condition.parse, filter(None, text.split("\n")))),
+    **dict.fromkeys(("q", "base", "key", "split"), str),
 }
 
 
@@ -107,9 +111,18 @@ class Answers:
             about = pages.about() | {"exports": ["html"] if pages.selection.sources[1:] else list(_EXTENSIONS)}
             return about if self._open.store else about | frozen(pages.name, pages.selection)
 
-    def _diff(self, name: str, /, base: str, warmup: int | None = None, offset: int = 0) -> object:
+    def _diff(
+        self,
+        name: str,
+        /,
+        base: str,
+        warmup: int | None = None,
+        offset: int = 0,
+        where: Where = (),
+        split: str | None = None,
+    ) -> object:
         with self._open.pages(base) as before, self._open.pages(name) as after:
-            return after.diff(before, warmup, offset)
+            return after.diff(before, warmup, offset, where, split)
 
     def _export(self, name: str, /, format: str) -> Path:
         """It is whole before it is sent, so a failure cannot pass for a short file."""

@@ -28,6 +28,8 @@ interface Network {
   inferences: number;
 }
 interface About extends Listed {
+  attributes: boolean;
+  warmup_unit: string;
   spans: number;
   origin: string;
   length_ns: number;
@@ -99,6 +101,42 @@ interface Profile extends Paged<Ranked> {
   percentiles: string;
 }
 
+interface Generation {
+  requests: number;
+  prompt_tokens: number;
+  generated_tokens: number;
+  tokens_per_second: number;
+  first_token: Times;
+  next_token: Times;
+  total_ns: number;
+  outside_ns: number;
+}
+
+interface Route extends Times {
+  name: string;
+  inference_ns: number;
+}
+
+interface Split extends Times {
+  value: string | null;
+  where: string[];
+}
+
+interface Work {
+  keys: { name: string; numeric: boolean }[];
+  plotted: string | null;
+  generation: Generation | null;
+  requests: Route[];
+  split: string | null;
+  splits: Split[];
+}
+
+interface Found {
+  network: string;
+  number: number;
+  duration_ns: number;
+}
+
 interface Histogram {
   low_ns: number;
   high_ns: number;
@@ -156,6 +194,7 @@ interface Timeline {
   more_tracks: number;
 }
 interface Inference {
+  attributes: [string, string][];
   number: number;
   start_ns: number;
   duration_ns: number;

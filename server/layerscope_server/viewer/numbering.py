@@ -6,10 +6,17 @@ from typing import NamedTuple
 import numpy as np
 
 from layerscope_server.query.durations import Array
-from layerscope_server.query.inferences import InferenceSeries, percentile, read_series, selected_indexes
+from layerscope_server.query.inferences import (
+    InferenceSeries,
+    counted_indexes,
+    percentile,
+    read_series,
+    selected_indexes,
+)
 from layerscope_server.query.measurements import Member
 from layerscope_server.query.recording import open_recording
 from layerscope_server.query.selection import Selection
+from layerscope_server.store.snapshot import Snapshot
 
 
 class Period(NamedTuple):
@@ -41,17 +48,17 @@ class Run(NamedTuple):
 
     member: int
     series: InferenceSeries
+    snapshot: Snapshot
     selected: Array
-    """Indexes in the series, with the warm-up."""
-    has_its_start: bool
+    """Indexes in the series, before any one question's warm-up and conditions."""
     numbers_before: int
     shift_ns: int
     """What turns its clock into the chart's."""
 
-    def charted(self, warmup: int, *, layered: bool) -> Charted:
-        series, indexes = self.series, self.selected
-        if self.has_its_start:
-            indexes = indexes[np.searchsorted(indexes, warmup) :]
+    def charted(self, asked: Selection, *, layered: bool) -> Charted:
+        series, indexes = self.series, counted_indexes(asked, self.snapshot, self.series)
+        if asked.by_time:
+            indexes = np.intersect1d(indexes, self.selected, assume_unique=True)
         if layered:
             indexes = indexes[series.layered[indexes]]
         # A slice copies nothing, and there may be millions.
@@ -71,38 +78,34 @@ class Numbering:
             period, snapshot = Period.of(member), member.extent.snapshot
             for series, selected in _read(selection, member, layered):
                 if common := member.ids.networks.get(series.network):
-                    own = (
-                        place,
-                        series,
-                        selected,
-                        snapshot.has_its_start,
-                        self.count(common.id),
-                        elapsed - period.origin,
-                    )
-                    self._runs.setdefault(common.id, []).append(Run(*own))
+                    run = Run(place, series, snapshot, selected, self.count(common.id), elapsed - period.origin)
+                    self._runs.setdefault(common.id, []).append(run)
             elapsed += period.length
 
-    def count(self, network: int) -> int:
-        return sum(len(run.series.ids) for run in self._runs.get(network, ()))
+    def runs(self, network: int) -> list[Run]:
+        return self._runs.get(network, [])
 
-    def charted(self, network: int, warmup: int, *, layered: bool = False) -> Charted:
+    def count(self, network: int) -> int:
+        return sum(len(run.series.ids) for run in self.runs(network))
+
+    def charted(self, network: int, asked: Selection, *, layered: bool = False) -> Charted:
         """With `layered`, only those that have layer times."""
-        runs = [run.charted(warmup, layered=layered) for run in self._runs.get(network, ())]
+        runs = [run.charted(asked, layered=layered) for run in self.runs(network)]
         if len(runs) == 1:
             return runs[0]
         none = Charted(*(np.zeros(0, np.int64) for _ in Charted._fields))
         return Charted(*map(np.concatenate, zip(none, *runs, strict=True)))
 
-    def median(self, network: int, warmup: int, *, layered: bool) -> int | None:
+    def median(self, network: int, asked: Selection, *, layered: bool) -> int | None:
         """The number of the first inference that has the median duration."""
-        among = self.charted(network, warmup, layered=layered)
+        among = self.charted(network, asked, layered=layered)
         if not len(among.numbers):
             return None
         return int(among.numbers[np.argmax(among.durations == percentile(among.durations, 50))])
 
     def find(self, network: int, number: int) -> tuple[Run, int] | None:
         """Also gives its index in the run's series."""
-        for run in self._runs.get(network, ()):
+        for run in self.runs(network):
             if 0 <= (index := number - 1 - run.numbers_before) < len(run.series.ids):
                 return run, index
         return None

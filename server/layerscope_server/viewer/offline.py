@@ -28,7 +28,9 @@ _MOST_SAMPLES, _MOST_SAMPLE_BYTES = 40, 4_000_000
 class OfflineReport:
     """The answers that one selection's pages need, with a sample of its inferences."""
 
-    def __init__(self, pages: Pages, by: str = "layer", warmup: int = 0, percentiles: str | None = None) -> None:
+    def __init__(
+        self, pages: Pages, by: str = "layer", warmup: int = 0, percentiles: str | None = None, split: str | None = None
+    ) -> None:
         about = pages.about()
         name = f"file-{hashlib.sha256(encode(about)).hexdigest()[:8]}" if about["state"] == "file" else pages.name
         self.answers: dict[str, Any] = {}
@@ -48,6 +50,9 @@ class OfflineReport:
                 if len(everything) > len(networks):
                     report["notes"].append(f"This file has {len(networks)} of the {len(everything):,} networks.")
             self._add_paged("distributions", network=network)
+            work = self._add("work", network=network, warmup=warmup, split=split) if about["attributes"] else {}
+            if work.get("plotted"):
+                self._add("scatter", network=network, warmup=warmup, key=work["plotted"])
         counters = sorted(report["counters"]["rows"], key=lambda row: (row["min"] == row["max"], not row["samples"]))
         self._add("counters", ids=[counter["id"] for counter in counters[:MOST_SERIES]])
         ran = [network["id"] for network in networks if network["inferences"]]
@@ -94,7 +99,9 @@ class OfflineReport:
 def offline_report(selection: Selection, grouping: Grouping, *, exact: bool) -> OfflineReport:
     # The file is for passing on, so it does not say where its source was kept.
     with open_pages(dataclasses.replace(without_folders(selection), warmup=None)) as pages:
-        return OfflineReport(pages, grouping.by, selection.warmup or 0, "exact" if exact else "approximate")
+        return OfflineReport(
+            pages, grouping.by, selection.warmup or 0, "exact" if exact else "approximate", grouping.split
+        )
 
 
 def write(reports: Sequence[OfflineReport], file: TextIO) -> None:

@@ -11,10 +11,12 @@ from layerscope_server.viewer.page_json import LIST_BYTES, fitting, page
 
 
 def explanation_json(explanation: Explanation) -> dict[str, Any]:
-    """Of one inference. The lines are those that the command line prints."""
+    """Of one inference. The lines are those that the command line prints, but for the attributes, shown elsewhere."""
     found = [(network, inference) for network in explanation.networks for inference in network.inferences]
     return {
-        "lines": [line for _, inference in found for line in inference_section(inference).lines],
+        "lines": [
+            line for _, each in found for line in inference_section(dataclasses.replace(each, attributes={})).lines
+        ],
         "causes": [dataclasses.asdict(cause) for _, inference in found for cause in inference.causes],
         "shifts": [{"number": shift.number, "text": shift.text} for network, _ in found for shift in network.shifts],
         "loss": str(explanation.loss),

@@ -11,7 +11,7 @@ MOST_BYTES = 1_000_000
 PAGE_BYTES, LIST_BYTES = 600_000, 100_000
 _LONGEST_NAME = 300
 _LONGEST_PROSE = 2000
-_PROSE = {"notes", "text", "error", "loss", "lines", "summary"}
+_PROSE = {"notes", "text", "error", "loss", "lines", "summary", "where"}
 _IDS = {"id", "parent", "inputs", "layers", "layer", "network"}
 
 

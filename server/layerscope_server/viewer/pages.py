@@ -9,26 +9,32 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from layerscope_server.errors import InputError
+from layerscope_server.query.choosing import check_keys
+from layerscope_server.query.conditions import Condition
 from layerscope_server.query.grouping import BY_LAYER, Grouping
+from layerscope_server.query.inferences import counted_indexes
 from layerscope_server.query.measurements import MeasuredNetwork, Measurements
 from layerscope_server.query.measuring import measure
 from layerscope_server.query.percentiles import EXACT_BELOW
 from layerscope_server.query.recording import open_recording
 from layerscope_server.query.selection import Selection
+from layerscope_server.query.work import attributes_of
 from layerscope_server.report.compute import report_of
 from layerscope_server.report.model import Network, Report, Share, ranking
 from layerscope_server.report.outline import describe_coverage
-from layerscope_server.viewer import charts, tracks
+from layerscope_server.viewer import charts, tracks, work_answers
 from layerscope_server.viewer.descriptions import Json, listed
 from layerscope_server.viewer.messages import MERGED
 from layerscope_server.viewer.numbering import Numbering, Period, Run
 from layerscope_server.viewer.page_json import LIST_BYTES, MOST_BYTES, PAGE_BYTES, encode, fitting, page
 
 _T = TypeVar("_T")
+Where = tuple[Condition, ...]
 
 MOST_SERIES = 12
 _MOST_COUNTER_COLUMNS = 700
 _MOST_LINKS = 200  # a layer's inputs, or a finding's layers
+_MOST_ATTRIBUTES = 100
 _KEPT_RESULTS = 8
 _MOST_NS = 2**63 - 1
 _EXACT_BELOW_WHILE_LIVE = 250_000  # spans. Exact percentiles read them all again at each refresh.
@@ -37,7 +43,7 @@ _EXACT_BELOW_WHILE_LIVE = 250_000  # spans. Exact percentiles read them all agai
 class Pages:
     """Any thread may ask. A network is given by its id or name, and None is the first that ran.
 
-    The warm-up is each question's own. Every other condition is the selection's.
+    Each question has its own warm-up, and may add conditions on attributes. Every other condition is the selection's.
     """
 
     def __init__(self, selection: Selection, stack: contextlib.ExitStack) -> None:
@@ -51,7 +57,7 @@ class Pages:
         self._results: dict[object, Any] = {}
         self._working: dict[str, threading.Lock] = {}
         self._tracks: dict[int, tracks.Tracks] = {}
-        self._whole = self._measured(0, self.percentiles)
+        self._whole = self._measured(self._asked(0, ()), self.percentiles)
         periods = list(map(Period.of, self._whole.members))
         self._period = Period(0, sum(each.length for each in periods)) if periods[1:] else periods[0]
         self._networks = self._list_networks()
@@ -64,6 +70,8 @@ class Pages:
             "recordings": len(self.selection.sources),
             "conditions": self.selection.describe(),
             "percentiles": self.percentiles,
+            "attributes": any(each.has_attributes for each in self.selection.sources),
+            "warmup_unit": self.selection.warmup_unit,
         }
 
     def report(
@@ -73,8 +81,9 @@ class Pages:
         warmup: int = 0,
         offset: int = 0,
         percentiles: str = "exact",
+        where: Where = (),
     ) -> Json:
-        report, found, measured = self._of_network(network, by, warmup, percentiles)
+        report, found, measured = self._of_network(network, by, self._asked(warmup, where), percentiles)
         row = functools.partial(_row, titles=found.titles(), order=_run_order(measured))
         findings = (dataclasses.asdict(f) | {"layers": f.layers[:_MOST_LINKS]} for f in found.findings)
         return page(ranking(found), offset, shape=row) | {
@@ -88,8 +97,10 @@ class Pages:
             "percentiles": report.percentiles,
         }
 
-    def distributions(self, network: int | str | None = None, warmup: int = 0, offset: int = 0) -> Json:
-        _, found, measured = self._of_network(network, "layer", warmup, self.percentiles)
+    def distributions(
+        self, network: int | str | None = None, warmup: int = 0, offset: int = 0, where: Where = ()
+    ) -> Json:
+        _, found, measured = self._of_network(network, "layer", self._asked(warmup, where), self.percentiles)
         ran = [share.layer for share in ranking(found) if share.layer and share.layer.count]
         pools = measured.layers if measured else {}
         return page(ran, offset, shape=lambda x: {"id": x.id, **charts.distribution(pools[x.id, x.device_time])})
@@ -101,9 +112,21 @@ class Pages:
         start_ns: int = 0,
         end_ns: int | None = None,
         columns: int = 1000,
+        where: Where = (),
     ) -> Json:
         window = self._window(start_ns, end_ns, columns)
-        return charts.latency(self._numbering().charted(self._id(network), warmup), window)
+        return charts.latency(self._numbering().charted(self._id(network), self._asked(warmup, where)), window)
+
+    def work(
+        self, network: int | str | None = None, warmup: int = 0, where: Where = (), split: str | None = None
+    ) -> Json:
+        return work_answers.overview(self._asked(warmup, where), self._whole.members, self._id(network), split)
+
+    def scatter(self, key: str, network: int | str | None = None, warmup: int = 0, where: Where = ()) -> Json:
+        return work_answers.scatter(self._asked(warmup, where), self._numbering().runs(self._id(network)), key)
+
+    def lookup(self, q: str) -> Json:
+        return work_answers.lookup(self.selection, self._numbering(), q.strip())
 
     def counters(self, ids: list[int], start_ns: int = 0, end_ns: int | None = None, columns: int = 1000) -> Json:
         if len(ids) > MOST_SERIES:
@@ -123,11 +146,17 @@ class Pages:
             return {"span": self._only_tracks().nearest(q, time_ns, backwards)}
 
     def inference(
-        self, number: int | None = None, network: int | str | None = None, warmup: int = 0, layered: bool = False
+        self,
+        number: int | None = None,
+        network: int | str | None = None,
+        warmup: int = 0,
+        layered: bool = False,
+        where: Where = (),
     ) -> Json:
         """With no number, the one of median duration: among those with layer times, if `layered`."""
         if number is None:
-            number = self._numbering(layered=layered).median(self._id(network), warmup, layered=layered) or 0
+            asked = self._asked(warmup, where)
+            number = self._numbering(layered=layered).median(self._id(network), asked, layered=layered) or 0
         run, index = self._find(network, number)
         series = run.series
         id_, start_ns, duration_ns = (int(column[index]) for column in (series.ids, series.starts, series.durations))
@@ -140,18 +169,21 @@ class Pages:
             "duration_ns": duration_ns,
             "failed": int(series.failed[index]),
             "layered": any(span["kind"] == "execution" for track in timeline["tracks"] for span in track["spans"]),
+            "attributes": [list(pair) for pair in attributes_of(run.snapshot, [id_])[0].items()][:_MOST_ATTRIBUTES],
             "timeline": timeline,
         }
 
     # These two import late, as SciPy takes longer to load than a first view may.
 
-    def explain(self, number: int, network: int | str | None = None, warmup: int = 0) -> Json:
+    def explain(self, number: int, network: int | str | None = None, warmup: int = 0, where: Where = ()) -> Json:
         from layerscope_server.explain.compute import explain
         from layerscope_server.viewer.page_answers import explanation_json
 
         run, index = self._find(network, number)
         snapshot = self.selection.sources[run.member]
-        alone = dataclasses.replace(self.selection.of(snapshot), network=run.series.network, warmup=warmup)
+        alone = dataclasses.replace(self._asked(warmup, where).of(snapshot), network=run.series.network)
+        if index not in counted_indexes(alone.with_warmup(), snapshot, run.series):
+            alone = dataclasses.replace(alone, where=())  # It was opened by its number, or found by its request.
         answer = explanation_json(explain(alone, inference=index + 1))
         if self.selection.sources[1:]:
             answer["lines"].append(
@@ -159,34 +191,44 @@ class Pages:
             )
         return answer
 
-    def diff(self, base: "Pages", warmup: int | None = None, offset: int = 0) -> Json:
-        from layerscope_server.diff.compute import compare, read_runs
+    def diff(
+        self, base: "Pages", warmup: int | None = None, offset: int = 0, where: Where = (), split: str | None = None
+    ) -> Json:
+        from layerscope_server.diff.compute import compare, pieces_to_compare, read_runs
         from layerscope_server.viewer.page_answers import diff_json
 
+        both, grouping = (
+            self._asked(warmup, where).of(*base.selection.sources, *self.selection.sources),
+            Grouping(split=split),
+        )
+        pieces = pieces_to_compare(both, grouping)
+
         def runs_of(pages: "Pages") -> Any:
-            side = dataclasses.replace(pages.selection, warmup=warmup)
-            return pages._once("runs", warmup, lambda: read_runs(side, BY_LAYER))
+            side = dataclasses.replace(pages.selection, warmup=warmup, where=both.where)
+            return pages._once("runs", (warmup, both.where, *pieces), lambda: read_runs(side, grouping, pieces))
 
         return diff_json(compare(runs_of(base), runs_of(self)), offset)
 
     def first_number(self, network: int, warmup: int) -> int:
-        return int(self._numbering().charted(network, warmup).numbers[0])
+        return int(self._numbering().charted(network, self._asked(warmup, ())).numbers[0])
 
-    def _whole_report(self, by: str, warmup: int, percentiles: str) -> Report:
-        selection, measured = dataclasses.replace(self.selection, warmup=warmup), self._measured(warmup, percentiles)
-        return self._once("report", (by, warmup, percentiles), lambda: report_of(selection, Grouping(by), measured))
+    def _asked(self, warmup: int | None, where: Where) -> Selection:
+        check_keys(self.selection.sources, (each.key for each in where))
+        return dataclasses.replace(self.selection, warmup=warmup, where=self.selection.where + where)
 
-    def _measured(self, warmup: int, percentiles: str) -> Measurements:
-        selection, exact = dataclasses.replace(self.selection, warmup=warmup), percentiles == "exact"
-        return self._once(percentiles, warmup, lambda: measure(selection, BY_LAYER, exact=exact))
+    def _measured(self, asked: Selection, percentiles: str) -> Measurements:
+        exact = percentiles == "exact"
+        return self._once(percentiles, (asked.warmup, asked.where), lambda: measure(asked, BY_LAYER, exact=exact))
 
     def _of_network(
-        self, network: int | str | None, by: str, warmup: int, percentiles: str
+        self, network: int | str | None, by: str, asked: Selection, percentiles: str
     ) -> tuple[Report, Network, MeasuredNetwork | None]:
         """One that was never described has no layers, and no measurements of its own."""
-        wanted, report = self._id(network), self._whole_report(by, warmup, percentiles)
+        wanted, measured = self._id(network), self._measured(asked, percentiles)
+        key = by, asked.warmup, asked.where, percentiles
+        report = self._once("report", key, lambda: report_of(asked, Grouping(by), measured))
         found = next((each for each in report.networks if each.id == wanted), Network(id=wanted, name=""))
-        return report, found, self._measured(warmup, percentiles).cohorts[0].networks.get(wanted)
+        return report, found, measured.cohorts[0].networks.get(wanted)
 
     def _list_networks(self) -> dict[int, Json]:
         """Those that ran come first."""
@@ -240,7 +282,7 @@ class Pages:
     def _within_bounds(self, draw: Callable[[int], Json]) -> Json:
         most = tracks.MOST_SPANS
         with self._querying:
-            while len(encode(timeline := draw(most))) > MOST_BYTES - 1000:  # only with very long names
+            while len(encode(timeline := draw(most))) > MOST_BYTES - 2 * LIST_BYTES:  # only with very long names
                 most //= 2
         return timeline
 

@@ -21,6 +21,16 @@ export class Context {
     this.network = found?.id ?? (wanted || networks[0]?.id);
   }
 
+  /** Which inferences the page is about, as parameters of the API. */
+  get asked() {
+    return { network: this.network, warmup: this.warmup, where: embedded ? "" : setting("where") };
+  }
+
+  /** The conditions on attributes. */
+  get where() {
+    return this.asked.where.split("\n").filter(Boolean);
+  }
+
   get live() {
     return this.about.state === "live" && !embedded;
   }
@@ -71,17 +81,18 @@ export class Context {
   /** @param {string} [by] @returns {Promise<Profile>} */
   profile(by = "layer") {
     const percentiles = setting("percentiles") || this.about.percentiles;
-    return getAll(`recordings/${this.id}/report`, { network: this.network, warmup: this.warmup, by, percentiles });
+    return getAll(`recordings/${this.id}/report`, { ...this.asked, by, percentiles });
   }
 
   /** @returns {Promise<Paged<Histogram & {id: string}>>} */
   distributions() {
-    return getAll(`recordings/${this.id}/distributions`, { network: this.network, warmup: this.warmup });
+    return getAll(`recordings/${this.id}/distributions`, this.asked);
   }
 
   /** @param {string} page @param {Query} settings */
   link(page, settings = {}) {
-    return link(this.id, page, { network: setting("network"), ...lasting(), ...settings });
+    const own = Object.fromEntries(["network", "where", "split", "plot"].map((name) => [name, setting(name)]));
+    return link(this.id, page, { ...own, ...lasting(), ...settings });
   }
 
   /** The inferences that an offline report holds. Null means all. */

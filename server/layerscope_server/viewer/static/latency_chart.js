@@ -19,7 +19,7 @@ export function verticalScale({ low_ns, high_ns, logarithmic }, top, bottom) {
 }
 
 /** @param {Histogram} histogram @returns {[number, string][]} */
-function levels({ low_ns, high_ns, logarithmic }) {
+export function levels({ low_ns, high_ns, logarithmic }) {
   const { step, values } = ticks(low_ns, high_ns, 6);
   if (!logarithmic) return values.map((value) => [value, moment(value, step)]);
   const decades = Math.log10(high_ns / low_ns);

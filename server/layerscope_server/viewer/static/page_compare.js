@@ -69,7 +69,11 @@ export function comparePage(context) {
     fill(message, diff && !rows.length && empty(setting("q") ? "No layer matches" : "No layers to compare"));
   };
   const feed = context.feed(
-    () => getAll(`recordings/${context.id}/diff`, { base: setting("base"), warmup: setting("warmup") }),
+    () =>
+      getAll(
+        `recordings/${context.id}/diff`,
+        Object.fromEntries(["base", "warmup", "where", "split"].map((name) => [name, setting(name)])),
+      ),
     (/** @type {Diff} */ found) => {
       diff = found;
       fill(

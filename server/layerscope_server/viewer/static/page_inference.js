@@ -1,6 +1,6 @@
 // One inference beside the median, with the reason that it was slow.
 
-import { embedded } from "./api.js";
+import { ApiError, embedded } from "./api.js";
 import { Axis } from "./axis.js";
 import { fill, h } from "./dom.js";
 import { Feed } from "./feed.js";
@@ -25,23 +25,30 @@ export function inferencePage(context) {
     h("div", { class: "side-by-side" }),
     h("div"),
   ];
-  const of = { network: context.network, warmup: context.warmup };
+  const [of, attributes] = [context.asked, h("div", { class: "attributes" })];
   const feed = new Feed(
     context.signal,
     async () => {
-      /** @type {[Latency, Inference]} */
-      const [latency, median] = await Promise.all([context.get("latency", of), context.get("inference", of)]);
+      /** @type {Latency} */
+      const latency = await context.get("latency", of);
+      if (!latency.count) throw new ApiError("No inference is among those selected.");
       const slowest = [...latency.points].sort((a, b) => b.max_ns - a.max_ns).slice(0, SLOWEST);
       const number = parseInt(setting("number")) || slowest[0].number;
       remember({ number });
       fill(tools, ...pickers(context, number, slowest));
       /** @type {Inference} */
       const chosen = await context.get("inference", { network: context.network, number });
+      // An encoder's run and a decoder's step have no layer in common.
+      const kind = chosen.attributes.filter(([key]) => ["phase", "module"].includes(key)).slice(0, 1);
+      const alike = { ...of, where: kind[0]?.join("=") ?? of.where };
+      /** @type {Inference} */
+      const median = await context.get("inference", alike).catch(() => context.get("inference", of));
       // ONNX Runtime times the layers of only some inferences, and timing them has a cost of its own.
       const layered = chosen.layered && !median.layered && number > context.warmup;
       /** @type {Inference} */
-      const peer = layered ? await context.get("inference", { ...of, layered: 1 }) : median;
-      return { median: peer, chosen, label: layered ? "Median of those with layer times" : "Median" };
+      const peer = layered ? await context.get("inference", { ...alike, layered: 1 }).catch(() => median) : median;
+      const label = kind.length && !embedded ? `Median of ${kind[0][1]}` : "Median";
+      return { median: peer, chosen, label: peer === median ? label : "Median of those with layer times" };
     },
     ({ median, chosen, label }) => {
       const ratio = chosen.duration_ns / Math.max(1, median.duration_ns);
@@ -62,11 +69,12 @@ export function inferencePage(context) {
       );
       if (!embedded && !context.merged)
         tools.append(h("a", { href: context.link("timeline", { start, end }) }, "Show in the timeline"));
+      fill(attributes, ...chosen.attributes.map((pair) => h("span", { class: "chip" }, pair.join("="))));
       fill(charts, ...sideBySide(context, chosen, median));
       fill(why, explanation(context, chosen.number));
     },
   );
-  return [card("Inference", [h("span", { class: "spacer" }), tools], feed.status, figures, charts), why];
+  return [card("Inference", [h("span", { class: "spacer" }), tools], feed.status, figures, attributes, charts), why];
 }
 
 /** @param {Context} context @param {number} number @param {Point[]} slowest */
@@ -139,7 +147,7 @@ function explanation(context, number) {
   const [prose, notes] = [h("div", { class: "prose" }), h("div")];
   const feed = new Feed(
     context.signal,
-    () => context.get("explain", { network: context.network, warmup: context.warmup, number }),
+    () => context.get("explain", { ...context.asked, number }),
     (/** @type {Explanation} */ answer) => {
       fill(prose, ...answer.lines.map((line, place) => h("p", { class: place ? "muted" : null }, line)));
       table.show(answer.causes);

@@ -10,6 +10,7 @@ import { LayerTable, percentile } from "./layer_table.js";
 import { changed, go } from "./route.js";
 import { Table, numbers } from "./table.js";
 import { button, card, empty, figure, notice } from "./widgets.js";
+import { workCards } from "./work.js";
 
 /** @typedef {import("./context.js").Context} Context */
 
@@ -48,6 +49,7 @@ export function overviewPage(context) {
   const failure = !context.network && report.status;
   return [
     warnings,
+    ...(context.about.attributes ? workCards(context) : []),
     latencyCard(context, axis, figures, counters.strips),
     findings,
     layers.element,
@@ -78,7 +80,7 @@ function latencyCard(context, axis, figures, strips) {
   }
   const chart = new LatencyChart(context, axis);
   const feed = context.feed(
-    () => context.get("latency", { network: context.network, warmup: context.warmup, ...axis.query(chart.columns) }),
+    () => context.get("latency", { ...context.asked, ...axis.query(chart.columns) }),
     (/** @type {Latency} */ latency) => {
       chart.show(latency);
       const counted = axis.whole || embedded ? "Inferences" : "Inferences in view";
@@ -102,7 +104,8 @@ function warmupField(context) {
     return context.warmup > 0 && h("span", { class: "muted" }, `Without the first ${count(context.warmup)}`);
   const input = h("input", { type: "number", min: 0, max: 999999, value: context.warmup, "data-key": "warmup" });
   input.onchange = () => input.reportValidity() && go(changed({ warmup: input.valueAsNumber || null }));
-  return h("label", { class: "muted" }, "Leave out the first", input);
+  const unit = context.about.warmup_unit === "request" && "requests";
+  return h("label", { class: "muted" }, "Leave out the first", input, unit);
 }
 
 function spanTable() {

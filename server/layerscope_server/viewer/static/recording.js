@@ -4,6 +4,7 @@ import { embedded, get } from "./api.js";
 import { Context } from "./context.js";
 import { fill, h } from "./dom.js";
 import { Feed } from "./feed.js";
+import { filters, requestFinder } from "./filters.js";
 import { count, date, plural, processName } from "./format.js";
 import { liveControls } from "./live_controls.js";
 import { comparePage } from "./page_compare.js";
@@ -39,7 +40,7 @@ const EXPORTS = {
 
 /** A page is made again when this changes. Other changes reach it through its feeds. @param {About} about */
 const outline = (about) =>
-  JSON.stringify([about.spans > 0, about.networks.map(({ id, inferences }) => [id, inferences > 0])]);
+  JSON.stringify([about.spans > 0, about.attributes, about.networks.map(({ id, inferences }) => [id, inferences > 0])]);
 
 /** With this, the frame does not blink from tab to tab. @type {{name: string, about: About} | undefined} */
 let lastSeen;
@@ -122,7 +123,9 @@ function navigation(context, path) {
     h("nav", { "aria-label": "Pages" }, ...tabs),
     networks.length === 1 && h("span", { class: "chip", title: "The network" }, networks[0].name),
     networks.length > 1 && choice("Network", options, context.network ?? "", choose),
+    ...(context.about.attributes && !embedded && path !== "timeline" ? filters(context) : []),
     h("span", { class: "spacer" }),
+    context.about.attributes && !embedded && requestFinder(context),
     context.live && liveControls(context),
     !embedded && spans > 0 && button("Export…", () => offerExports(context)),
   ];

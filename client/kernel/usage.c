@@ -1,0 +1,68 @@
+/* What an inference's thread used, and what held it up. _spans/twin_usage.py has the rules. */
+#include "kernel.h"
+
+#include <sys/resource.h>
+
+#ifndef RUSAGE_THREAD
+#define RUSAGE_THREAD RUSAGE_SELF
+#endif
+
+enum { BRIEF_NS = 100000, LEAST_OFF_CPU_NS = 20000 };
+
+static _Thread_local Reading latest = {.time = -BRIEF_NS};
+/* A collection holds the GIL, and so stops the Python code of every thread. */
+static int64_t collecting_since, collected_ns;
+
+/* For gc.callbacks. */
+PyObject *time_collection(PyObject *Py_UNUSED(module), PyObject *const *arguments, Py_ssize_t count)
+{
+    if (count && PyUnicode_Check(arguments[0]) && PyUnicode_CompareWithASCIIString(arguments[0], "start") == 0) {
+        collecting_since = now();
+    } else if (collecting_since) {
+        collected_ns += now() - collecting_since;
+        collecting_since = 0;
+    }
+    Py_RETURN_NONE;
+}
+
+static void read_latest(void)
+{
+    struct rusage used = {0};
+    struct timespec cpu = {0};
+    getrusage(RUSAGE_THREAD, &used);
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &cpu);
+    latest = (Reading){now(), cpu.tv_sec * INT64_C(1000000000) + cpu.tv_nsec, 0, used.ru_minflt + used.ru_majflt,
+                       used.ru_nivcsw, used.ru_nvcsw};
+}
+
+void usage_begin(Span *span, int64_t start)
+{
+    if (start - latest.time >= BRIEF_NS)
+        read_latest();
+    span->measured = true;
+    span->started_at = start;
+    span->usage = latest;
+    span->usage.gc = collected_ns;
+}
+
+static void push_usage(Span *span, const char *key, int64_t value)
+{
+    char text[40];
+    if (value > 0 && span->site->queue->length < span->site->queue->capacity)
+        push_attribute(span, 'u', text, put_decimal(stpcpy(text, key) + 1, (uint64_t)value) - text);
+}
+
+void usage_end(Span *span, int64_t end)
+{
+    int64_t duration = end - span->started_at;
+    if (duration < BRIEF_NS || span->thread != (uint32_t)PyThreadState_Get()->native_thread_id)
+        return;
+    read_latest();
+    const Reading *before = &span->usage;
+    int64_t off_cpu = Py_MIN(latest.time - before->time - (latest.cpu - before->cpu), duration);
+    push_usage(span, "gc_ns", Py_MIN(collected_ns - before->gc, duration));
+    push_usage(span, "off_cpu_ns", off_cpu >= LEAST_OFF_CPU_NS ? off_cpu : 0);
+    push_usage(span, "page_faults", latest.page_faults - before->page_faults);
+    push_usage(span, "preemptions", latest.preemptions - before->preemptions);
+    push_usage(span, "waits", latest.waits - before->waits);
+}

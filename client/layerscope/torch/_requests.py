@@ -1,0 +1,112 @@
+"""Makes each call of `generate`, or of a pipeline, a named span around the inferences that serve it.
+
+The methods are replaced on their classes, for the reason that `Module.__call__` is: the model stays untouched.
+"""
+
+import contextlib
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+
+from layerscope._client import Client
+from layerscope._spans.kernel import Span
+from layerscope.torch._work import Generation, generation
+from layerscope_protocol.attributes import GENERATE, PIPELINE, Key
+
+_request: ContextVar[Span | None] = ContextVar("layerscope request", default=None)
+_in_compiler = torch.compiler.is_dynamo_compiling
+
+
+class Requests:
+    """`client_for` gives the client that records a model, or None."""
+
+    def __init__(self, client_for: Callable[[Any], Client | None]) -> None:
+        self._client_for = client_for
+        self._replaced: dict[tuple[type, str], tuple[Any, Any]] = {}
+        """By class and name, the original method and ours."""
+
+    def watch_generate(self, kind: type) -> None:
+        for base in kind.__mro__:
+            self._replace(base, "generate", self._generate)
+
+    def watch_pipelines(self) -> None:
+        """Those of `transformers`, if they have been imported."""
+        if base := getattr(sys.modules.get("transformers.pipelines.base"), "Pipeline", None):
+            self._replace(base, "__call__", self._pipeline)
+
+    def watch_every_module(self) -> None:
+        """A model is first seen when its first module is called, by which time its first request has begun."""
+        inherited = torch.nn.Module.__dict__.get("__init_subclass__")
+
+        def on_subclass(kind: type, /, **keywords: Any) -> None:
+            if inherited:
+                inherited.__func__(kind, **keywords)
+            else:
+                super(torch.nn.Module, kind).__init_subclass__(**keywords)  # type: ignore[misc]
+            self.watch_generate(kind)
+
+        torch.nn.Module.__init_subclass__ = classmethod(on_subclass)
+
+    def restore(self) -> None:
+        while self._replaced:
+            (kind, name), (original, ours) = self._replaced.popitem()
+            if vars(kind).get(name) is ours:
+                setattr(kind, name, original)
+
+    def _replace(self, kind: type, name: str, around: Callable[..., Any]) -> None:
+        """A generator or a coroutine returns before its work is done, so it is left as it is."""
+        method = vars(kind).get(name)
+        if not inspect.isfunction(method) or (kind, name) in self._replaced:
+            return
+        lazy = inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction
+        if any(test(method) for test in lazy):
+            return
+
+        @functools.wraps(method)
+        def as_a_request(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
+            if _in_compiler():
+                return method(self, *arguments, **keywords)
+            return around(functools.partial(method, self, *arguments, **keywords), self)
+
+        with contextlib.suppress(AttributeError, TypeError):  # a metaclass may refuse
+            setattr(kind, name, as_a_request)
+            self._replaced[kind, name] = method, as_a_request
+
+    def _generate(self, call: Callable[[], Any], model: Any) -> Any:
+        def counted() -> Any:
+            token = generation.set(steps := Generation())
+            try:
+                output = call()
+            finally:
+                generation.reset(token)
+            # Beam search runs several rows for each sequence that it gives.
+            sequences = getattr(output, "sequences", output)
+            is_a_batch = isinstance(sequences, torch.Tensor) and sequences.dim() == 2
+            if is_a_batch and 0 < len(sequences) < steps.batch and (request := _request.get()):
+                request.set(Key.SEQUENCES.value, len(sequences))
+            return output
+
+        client = self._client_for(model)
+        return _in_a_request(client, GENERATE, {}, counted) if client else call()
+
+    def _pipeline(self, call: Callable[[], Any], pipeline: Any) -> Any:
+        client = self._client_for(getattr(pipeline, "model", None))
+        task = {Key.PIPELINE.value: getattr(pipeline, "task", None) or type(pipeline).__name__}
+        return _in_a_request(client, PIPELINE, task, call) if client else call()
+
+
+def _in_a_request(client: Client, name: str, attributes: dict[str, str], call: Callable[[], Any]) -> Any:
+    """Only the outermost call is one. A pipeline calls `generate`, and Whisper's `generate` calls its base class's."""
+    if _request.get() is not None:
+        return call()
+    with client.span(name, attributes=attributes) as span:
+        token = _request.set(span)
+        try:
+            return call()
+        finally:
+            _request.reset(token)
