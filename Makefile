@@ -4,7 +4,7 @@ UV := $(or $(shell command -v uv),.tools/bin/uv)
 SYNC := $(UV) sync --quiet --frozen --inexact --extra server
 BIN := .venv/bin
 
-.PHONY: demo test lint bench setup setup-3.13 test-docker test-installs test-sanitized test-python-3.13
+.PHONY: demo test lint bench setup setup-3.13 test-docker test-models test-installs test-sanitized test-python-3.13
 
 demo: setup
 	@$(BIN)/layerscope demo
@@ -32,6 +32,11 @@ test-docker: setup
 	@tests/docker/install-podman
 	@$(SYNC) --group docker
 	$(BIN)/pytest tests/docker $(ARGS)
+
+# It needs PyTorch, and downloads three pretrained models, 750 MB in all.
+test-models: setup
+	@$(SYNC) --group models
+	$(BIN)/pytest tests/models $(ARGS)
 
 test-installs: setup
 	.ci/installs $(UV)

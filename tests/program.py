@@ -31,6 +31,12 @@ def listing(store):
     return json.loads(run("list", "--format", "json", "--store", store).stdout)
 
 
+def is_named(folder, config):
+    """Whether pytest's command line names the folder, or something in it."""
+    named = (Path(config.invocation_params.dir, argument.partition("::")[0]).resolve() for argument in config.args)
+    return any(path.is_relative_to(folder.resolve()) for path in named)
+
+
 def eventually(condition):
     """For what another process does in its own time. The limit only ends a test that would hang."""
     deadline = time.monotonic() + 100

@@ -1,18 +1,25 @@
 /* A span's attributes, as records. Plain values are spelt here, and any other by Python. */
 #include "kernel.h"
 
-/* Gives false if there is no memory. It calls no Python, so an attribute's pieces stay together. */
-bool push_attribute(Span *span, char letter, const char *text, Py_ssize_t size)
+/* Gives false if there is no memory. It calls no Python, so an attribute's pieces stay together.
+ *
+ * `text` has room for one more piece. Copies of a fixed size are several times quicker than others this short. */
+bool push_attribute(Span *span, char letter, char *text, Py_ssize_t size)
 {
+    memset(text + size, 0, PIECE_TEXT);
     for (Piece *earlier = NULL, *piece; size > 0; text += PIECE_TEXT, size -= PIECE_TEXT, earlier = piece) {
         if (!(piece = (Piece *)queue_push(span->site->queue))) {
             if (earlier)
                 earlier->letter = earlier->more = false;
             return false;
         }
-        uint8_t length = (uint8_t)Py_MIN(size, PIECE_TEXT);
-        *piece = (Piece){span->guid, span->root, {0}, ATTRIBUTE, length, letter, size > PIECE_TEXT};
-        memcpy(piece->text, text, length);
+        piece->guid = span->guid;
+        piece->root = span->root;
+        memcpy(piece->text, text, PIECE_TEXT);
+        piece->kind = ATTRIBUTE;
+        piece->length = (uint8_t)Py_MIN(size, PIECE_TEXT);
+        piece->letter = letter;
+        piece->more = size > PIECE_TEXT;
     }
     return true;
 }
@@ -22,9 +29,10 @@ static inline char *put_plain(char *at, PyObject *text, Py_ssize_t most)
 {
     if (!PyUnicode_CheckExact(text) || !PyUnicode_IS_COMPACT_ASCII(text) || PyUnicode_GET_LENGTH(text) > most)
         return NULL;
-    const char *data = PyUnicode_DATA(text);
-    size_t length = (size_t)PyUnicode_GET_LENGTH(text);
-    return memchr(data, 0, length) ? NULL : (char *)memcpy(at, data, length) + length;
+    const char *end = at + PyUnicode_GET_LENGTH(text);
+    for (const char *from = PyUnicode_DATA(text); (*at = *from); from++)
+        at++;
+    return at == end ? at : NULL;
 }
 
 /* Gives the end of the text, or NULL if the value is not plain. */
@@ -60,7 +68,7 @@ static int lose(Span *span)
     return result ? 0 : -1;
 }
 
-static inline int send(Span *span, char letter, const char *text, Py_ssize_t size)
+static inline int send(Span *span, char letter, char *text, Py_ssize_t size)
 {
     Queue *queue = span->site->queue;
     Py_ssize_t count = (size + PIECE_TEXT - 1) / PIECE_TEXT;
@@ -74,11 +82,13 @@ static int add_unusual(Span *span, PyObject *key, PyObject *value)
 {
     PyObject *pair[] = {Py_NewRef(key), Py_NewRef(value)}, *spelt = call_back(spell_attribute, pair, 2);
     int status = spelt ? 0 : -1;
-    char letter;
-    const char *text;
+    char letter, text[MAX_TEXT + PIECE_TEXT];
+    const char *given;
     Py_ssize_t size;
-    if (spelt && spelt != Py_None)
-        status = PyArg_ParseTuple(spelt, "cy#", &letter, &text, &size) ? send(span, letter, text, size) : -1;
+    if (spelt && spelt != Py_None && !PyArg_ParseTuple(spelt, "cy#", &letter, &given, &size))
+        status = -1;
+    else if (spelt && spelt != Py_None && size <= MAX_TEXT)
+        status = send(span, letter, memcpy(text, given, size), size);
     Py_XDECREF(spelt);
     Py_DECREF(pair[0]);
     Py_DECREF(pair[1]);
@@ -88,7 +98,7 @@ static int add_unusual(Span *span, PyObject *key, PyObject *value)
 /* Gives -1 if the application was interrupted. */
 static inline int add_attribute(Span *span, PyObject *key, PyObject *value)
 {
-    char text[MAX_KEY + 1 + MAX_VALUE], letter, *end;
+    char text[MAX_KEY + 1 + MAX_VALUE + PIECE_TEXT], letter, *end;
     if (!is_sent(span))
         return 0;
     if ((end = put_plain(text, key, MAX_KEY)) && end > text) {

@@ -192,7 +192,7 @@ PyObject *span_enter(Span *span);
 PyObject *span_exit(Span *span, PyObject *exception_type);
 
 /* attributes.c */
-bool push_attribute(Span *span, char letter, const char *text, Py_ssize_t size);
+bool push_attribute(Span *span, char letter, char *text, Py_ssize_t size);
 int add_attributes(Span *span);
 PyObject *span_set(PyObject *self, PyObject *const *arguments, Py_ssize_t count);
 

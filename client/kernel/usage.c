@@ -47,7 +47,7 @@ void usage_begin(Span *span, int64_t start)
 
 static void push_usage(Span *span, const char *key, int64_t value)
 {
-    char text[40];
+    char text[40 + PIECE_TEXT];
     if (value > 0 && span->site->queue->length < span->site->queue->capacity)
         push_attribute(span, 'u', text, put_decimal(stpcpy(text, key) + 1, (uint64_t)value) - text);
 }

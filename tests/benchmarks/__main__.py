@@ -3,5 +3,7 @@
 import importlib
 import sys
 
-for name in sys.argv[1:2] or ("collector", "client", "runtimes", "answers", "exports", "viewer", "summaries", "fleet"):
+ALL = ("collector", "client", "runtimes", "attributes", "answers", "exports", "viewer", "summaries", "fleet")
+
+for name in sys.argv[1:2] or ALL:
     importlib.import_module(f"tests.benchmarks.{name}").main(*sys.argv[2:])

@@ -48,7 +48,15 @@ def main():
     kernel = show("layerscope, in an inference", run("layer"))
     if not kernel["compiled"]:
         print("The span kernel is not built, so these figures are the twin's.")
-    show("  a named span", run("named"))
+    named = show("  a named span", run("named"))
+    for count in 1, 3, 6:
+        figures = show(f"  the same with {count} attributes", run(f"attributes {count}"))
+        thread, total = (
+            (figures[key] / figures["empty"] - named[key] / named["empty"]) * named["empty"] / count
+            for key in ("thread", "total")
+        )
+        print(f"    each adds {thread:.0f} ns to the calling thread (target: 100), and {total:.0f} ns in all")
+    show("  an empty inference", run("inference"))
     show("  in an asyncio task", run("task"))
     off = show("  switched off", run("off"))
     twin = show("  Python twin", run("layer", twin=True))

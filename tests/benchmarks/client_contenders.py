@@ -132,6 +132,37 @@ def named_loop(client):
     return loop
 
 
+def attribute_loop(count_of_attributes):
+    """Named spans with so many attributes: texts, integers and floats in turn. The dict is written out in the call."""
+    values = ['"a1b2c3d4e5f60718"', "number", "0.25"] * 2
+    written = ", ".join(f'"key{place}": {value}' for place, value in enumerate(values[:count_of_attributes]))
+    source = f"""
+def loop(count):
+    for _ in range(count // {SPANS_IN_INFERENCE}):
+        with network.inference():
+            for number in range({SPANS_IN_INFERENCE} - 1):
+                with client.span("name", attributes={{{written}}}):
+                    pass
+"""
+
+    def make_loop(client):
+        exec(source, names := {"client": client, "network": client.network("network")})
+        return names["loop"]
+
+    return make_loop
+
+
+def inference_loop(client):
+    network = client.network("network")
+
+    def loop(count):
+        for _ in range(count):
+            with network.inference():
+                pass
+
+    return loop
+
+
 def connected(make_loop):
     import layerscope
     from layerscope._spans.kernel import COMPILED
@@ -261,6 +292,8 @@ CONTENDERS = {
     "sink": sink,
     "layer": lambda: connected(layer_loop),
     "named": lambda: connected(named_loop),
+    **{f"attributes {count}": lambda count=count: connected(attribute_loop(count)) for count in (1, 3, 6)},
+    "inference": lambda: connected(inference_loop),
     "task": task,
     "off": off,
     "absent": absent,

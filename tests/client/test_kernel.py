@@ -5,7 +5,7 @@ import gc
 import sys
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from layerscope._spans import slow_paths, twin
@@ -13,8 +13,8 @@ from layerscope_protocol import packing, span_encoder
 from layerscope_protocol.framing import PacketType, frame
 from layerscope_protocol.guids import static_guid
 from layerscope_protocol.messages import Entity, Event, Label, Link, Relationship, encode_message
-from layerscope_protocol.packets import Timeline, encode
-from layerscope_protocol.span_records import END, EXECUTION, INFERENCE, LANES, LOAD, RECORD, WORKLOAD
+from layerscope_protocol.packets import Attribute, Attributes, Timeline, encode
+from layerscope_protocol.span_records import ATTRIBUTE, END, EXECUTION, INFERENCE, LANES, LOAD, RECORD, WORKLOAD
 from layerscope_protocol.writer import ARMNN_BUFFER_SIZE
 
 LABELS = {7: packing.label(7, "CpuRef"), 8: packing.label(8, 5000 * "x")}
@@ -59,6 +59,23 @@ def test_the_encoder_agrees_with_the_schemas(kernel, kind, name, plain):
     ]
     expected = Timeline(tuple(each for each in messages if not (plain and each in further)))
     assert encoded(kernel, records) == (encode(expected), 1, 0, g)
+
+
+@given(
+    st.integers(-(2**63), 2**63 - 1), st.floats(), st.text(st.characters(codec="utf-8", min_codepoint=1), max_size=256)
+)
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+def test_attributes_agree_with_the_schema(kernel, integer, fraction, text):
+    queue = kernel.Queue(100, 1.0)
+    with queue.site(INFERENCE, 1, 1, 1, -1).open(attributes={"i": integer, "f": fraction, "s": text, "b": True}):
+        pass
+    records, guid = queue.take(100), 1 << 40
+    spelt = {"i": str(integer), "f": repr(fraction), "s": text, "b": "true"}
+    expected = encode(Attributes(tuple(Attribute(kind, guid, kind, value) for kind, value in spelt.items())))
+    without = bytearray()
+    size = kernel.encode(records, 0, {}, without, False)[0]
+    assert encoded(kernel, records)[0] == expected + without[:size]
+    assert encoded(kernel, records, floor=guid + 1)[0] == b""
 
 
 def test_a_workload_agrees_with_the_schemas(kernel):
@@ -118,6 +135,27 @@ def test_the_encoders_are_equal(compiled, records, repeats, floor):
     assert encoded(compiled, data, floor) == encoded(span_encoder, data, floor)
 
 
+KEYS = ["k", "k" * 70, "é", "", 5]
+VALUES = [
+    0,
+    -(2**63),
+    2**63,
+    0.1,
+    True,
+    None,
+    "",
+    "x" * 28,
+    "y" * 300,
+    "\0",
+    "\ud800é",
+    1e300,
+    False,
+    b"b",
+    7,
+    "z" * 256,
+]
+
+
 class Machine:
     """Plays any sequence of calls, sensible or not, on one kernel. Contexts stand for tasks."""
 
@@ -158,6 +196,18 @@ class Machine:
     def enter_timed(self, site, end):
         self.enter(site, 0, start_ns=1, end_ns=end or None if end != 7 else 0, device_time=end % 2)
 
+    def enter_with(self, site, value):
+        self.enter(site, 0, attributes={"first": VALUES[value], "second": VALUES[value + 8]})
+
+    def set(self, span, value):
+        if self.spans:
+            self.pick(span).set(KEYS[span % len(KEYS)], VALUES[value + 8 * (span % 2)])
+
+    def set_first(self, site, value):
+        span = self.sites[site % len(self.sites)].open(attributes=[None, {"given": 1}, [("pair", 2)], 3][value % 4])
+        span.set("early", VALUES[value])
+        self.spans.append(span.__enter__())
+
     def enter_again(self, span, _):
         if self.spans:
             self.pick(span).__enter__()
@@ -179,7 +229,8 @@ class Machine:
     def take(self, most, _):
         for queue in self.queues:
             # The clock gives large times, and the test small ones.
-            self.log += [(*r[:4], min(r[4], 100), *r[5:]) for r in RECORD.iter_unpack(queue.take(most))]
+            records = RECORD.iter_unpack(queue.take(most))
+            self.log += [r if r[6] == ATTRIBUTE else (*r[:4], min(r[4], 100), *r[5:]) for r in records]
 
     def configure(self, what, value):
         queue = self.queues[0]
@@ -200,7 +251,7 @@ class Machine:
 
 
 ACTIONS = [*4 * ["enter"], *3 * ["leave", "run"], *2 * ["switch", "configure"]]
-ACTIONS += ["enter_under", "enter_timed", "enter_again", "forget", "spawn", "take"]
+ACTIONS += ["enter_under", "enter_timed", "enter_again", "forget", "spawn", "take", "enter_with", "set", "set_first"]
 steps = st.lists(st.tuples(st.sampled_from(ACTIONS), st.integers(0, 7), st.integers(0, 7)), min_size=15, max_size=80)
 
 
@@ -245,16 +296,25 @@ def test_spans_leak_no_references(kernel):
     site = queue.names["name"] = queue.site(INFERENCE, 1, 1, 1, -1)
     queue.find_failure = queue.find_name = callback = lambda _: 1
 
+    given = {"key": (value := object())}
+
     def work():
         for _ in range(100):
-            with pytest.raises(KeyError), site.open() as outer, outer, queue.span(name="name", parent=outer):
+            with (
+                pytest.raises(KeyError),
+                site.open(attributes=given) as outer,
+                outer,
+                queue.span(name="name", parent=outer),
+            ):
                 raise KeyError
+            outer.set("key", value)
+            site.open().set("key", value)
             queue.take(3)
 
     def counts():
         contextvars.Context().run(work)
         gc.collect()
-        return list(map(sys.getrefcount, (queue, site, callback, KeyError)))
+        return list(map(sys.getrefcount, (queue, site, callback, KeyError, given, value)))
 
     assert counts() == counts()
     queue.close()

@@ -5,14 +5,14 @@ import pytest
 
 from tests.docker import engine as engines
 from tests.docker.lab import Images, Lab
+from tests.program import is_named
 
 HERE = Path(__file__).parent
 
 
 def pytest_ignore_collect(config):
     """These tests build images, so they run only when their folder is named, as `make test-docker` does."""
-    named = (Path(config.invocation_params.dir, argument.partition("::")[0]).resolve() for argument in config.args)
-    return None if any(path.is_relative_to(HERE.resolve()) for path in named) else True
+    return None if is_named(HERE, config) else True
 
 
 @pytest.fixture(scope="session", autouse=True)

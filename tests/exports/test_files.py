@@ -94,7 +94,8 @@ def test_csv_has_the_rows_of_parquet(application):
     rows = list(csv.DictReader(io.StringIO(exported(application, "csv").decode())))
     spelled = {None: "", True: "true", False: "false"}
     assert [row | {"recording": ""} for row in rows] == [
-        {key: str(v) if type(v) in (int, str) else spelled[v] for key, v in row.items()} | {"recording": ""}
+        {key: str(v) if type(v) in (int, str) else spelled[None if v == [] else v] for key, v in row.items()}
+        | {"recording": ""}
         for row in table(application)
     ]
     assert len(rows) == 13

@@ -19,6 +19,7 @@ import pytest
 
 import layerscope
 from layerscope_protocol.onnxruntime_events import read_events
+from layerscope_server.api import Views
 from tests import reports
 from tests.program import run
 
@@ -37,6 +38,35 @@ def counts(report):
     [network] = report["networks"]
     inferences = network["inferences"]
     return inferences["count"], inferences["with_layers"], reports.layers(report, "count")
+
+
+def layered(path):
+    with Views(path) as views:
+        return [
+            number
+            for (number,) in views.spans.filter("name = 'first'").order("inference").select("inference").fetchall()
+        ]
+
+
+@pytest.mark.parametrize(("every", "numbers"), [(None, [1, 2, 6, 7]), (0, list(range(1, 10)))])
+def test_later_runs_can_have_nodes_too(ort, graphs, session, finish, tmp_path, every, numbers):
+    ours, expected = session(profile_runs=2, profile_every=every), ort.InferenceSession(graphs.chain()).run(None, FEED)
+    for number in range(1, 10):
+        if number == 6:
+            ours.profile_again()
+        assert numpy.array_equal(ours.run(None, FEED), expected)
+    assert counts(finish()) == (9, len(numbers), dict.fromkeys(("first", "second"), len(numbers)))
+    assert layered(tmp_path / "capture.bin") == numbers
+
+
+def test_a_later_window_never_runs_a_model_that_has_changed_on_disk(graphs, session, finish, tmp_path):
+    (path := tmp_path / "model.onnx").write_bytes(graphs.chain())
+    ours = session(path, profile_runs=1, profile_every=0)
+    expected = ours.run(None, FEED)
+    path.write_bytes(graphs.loop())
+    assert all(numpy.array_equal(ours.run(None, FEED), expected) for _ in range(2))
+    report = finish()
+    assert (counts(report)[:2], "its file has changed" in report["notes"][0]) == ((3, 1), True)
 
 
 def test_every_run_is_streamed_and_the_first_get_nodes(ort, graphs, session, finish, tmp_path):

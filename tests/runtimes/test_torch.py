@@ -145,9 +145,36 @@ def test_copies_and_pickles_are_those_of_a_plain_model(torch, small, instrument,
     assert torch.equal(copy.deepcopy(model)(x), expected)
     assert torch.equal(torch.fx.symbolic_trace(model)(x), expected)
     report = finish()
-    assert report["networks"][0]["inferences"]["count"] == 1
-    # The traced copy shares the model's innermost modules, and calls them.
+    # The traced copy shares the model's three innermost modules, and calls each on its own.
+    assert report["networks"][0]["inferences"]["count"] == 1 + 3
     assert reports.layers(report, "count") == {"Sequential": 1, "0": 2, "1": 1, "1.0": 2, "1.1": 2}
+
+
+@pytest.mark.parametrize("depth", [None, 0])
+def test_any_models_generate_is_a_request_with_its_encoder(torch, instrument, finish, depth):
+    class Translator(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder, self.decoder = torch.nn.Embedding(9, 4), torch.nn.Embedding(9, 4)
+
+        def forward(self, ids, memory):
+            return (self.decoder(ids) + memory.mean()).argmax(-1)
+
+        def generate(self, source):
+            memory, ids = self.encoder(source), source[:, :1]
+            for _ in range(3):
+                ids = torch.cat([ids, self(ids, memory)[:, -1:]], 1)
+            return ids
+
+    model, original, source = Translator(), Translator.generate, torch.ones(2, 5, dtype=torch.long)
+    expected = model.generate(source)
+    with instrument(model, depth=depth):
+        assert torch.equal(model.generate(source), expected)
+        Translator().generate(source)
+    assert Translator.generate is original
+    generation = finish()["networks"][0]["generation"]
+    assert (generation["requests"], generation["prompt_tokens"], generation["generated_tokens"]) == (1, 10, 6)
+    assert [each["inferences"]["count"] for each in generation["phases"]] == [1, 1, 2]
 
 
 def test_forward_called_directly_is_counted_and_explained(small, instrument, finish):
@@ -156,6 +183,9 @@ def test_forward_called_directly_is_counted_and_explained(small, instrument, fin
     model.forward(x)
     report = finish()
     assert reports.layers(report, "count") == {"Sequential": 0, "0": 1, "1": 1, "1.0": 1, "1.1": 1}
+    [network] = report["networks"]
+    in_layers = sum(layer["self_ns"] for layer in network["layers"])
+    assert network["inferences"]["total_ns"] == in_layers + network["other"]["unattributed_ns"]
     assert "model.forward(x) in place of model(x)" in report["notes"][0]
 
 

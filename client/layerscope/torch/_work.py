@@ -3,6 +3,8 @@
 Only shapes are read, never values, so a device is not made to wait.
 """
 
+import itertools
+from collections.abc import Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +24,7 @@ _TOKEN_INPUTS = ("decoder_input_ids", "decoder_inputs_embeds", "input_ids", "inp
 _MAIN_INPUTS = (*_TOKEN_INPUTS, "input_features", "input_values", "pixel_values")
 """These go first, as `generate` passes keywords in an order of its own."""
 _CACHES = ("past_key_values", "cache_params")
+"""Under any other name, such as the `cache` of later releases of `transformers`, one is known by its method."""
 
 
 @dataclass(slots=True)
@@ -40,7 +43,7 @@ class Call:
     """What a module was given. Make it before the call, which adds to the cache."""
 
     def __init__(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        self._keywords = keywords
+        self._arguments, self._keywords = arguments, keywords
         main = [keywords[name] for name in _MAIN_INPUTS if name in keywords]
         others = [value for name, value in keywords.items() if name not in _MAIN_INPUTS and name not in _CACHES]
         tensors = list(tensors_in([*arguments, *main, *others]))
@@ -66,7 +69,7 @@ class Call:
         if steps and has_encoder and "decoder_input_ids" in keywords and keywords.get("encoder_outputs") is None:
             self.work[_PHASE] = Phase.ENCODE.value  # Whisper tells the language so, and nearly all of it is encoding.
             return
-        cache = next((keywords[name] for name in _CACHES if keywords.get(name) is not None), None)
+        cache = _cache_in(keywords, self._arguments)
         if self._tokens is None or (cache is None and not steps):
             return
         context = 0 if cache is None else _length_of(cache)
@@ -83,8 +86,14 @@ class Call:
         """The first call of a hand-written loop is given no cache, and shows what it was by returning one."""
         if _PHASE in self.work or _MODULE in self.work or self._tokens is None:
             return {}
-        made_a_cache = any(getattr(outputs, name, None) is not None for name in _CACHES)
+        made_a_cache = isinstance(outputs, Mapping) and _cache_in(outputs) is not None
         return {_PHASE: Phase.PREFILL.value, _TOKENS: self._tokens, _CONTEXT: 0} if made_a_cache else {}
+
+
+def _cache_in(named: Mapping[str, Any], others: Iterable[Any] = ()) -> Any:
+    by_name = (value for name, value in named.items() if name in _CACHES and value is not None)
+    by_method = (value for value in (*named.values(), *others) if hasattr(type(value), "get_seq_length"))
+    return next(itertools.chain(by_name, by_method), None)
 
 
 def _length_of(cache: Any) -> int | None:

@@ -31,7 +31,7 @@ class Requests(NamedTuple):
 
 def read_requests(snapshots: Sequence[Snapshot], keys: Sequence[str] = ()) -> list[Requests]:
     """`keys` are read with them."""
-    works = read_work(snapshots, [Key.PHASE, Key.CONTEXT, *keys])
+    works = read_work(snapshots, [Key.PHASE, Key.TOKENS, Key.CONTEXT, *keys])
     read_work([each for each in snapshots if each.has_key(Key.PHASE)], [Key.REQUEST])  # for steps that are in no span
     for snapshot, work in zip(snapshots, works, strict=True):
         if "requests" not in snapshot.memo:
@@ -79,6 +79,12 @@ def _sequences(work: Work, phases: Array, steps: Array) -> tuple[Array, Array]:
     phase, context = phases[steps], work.column(Key.CONTEXT).numbers()[steps]
     before, after = phase[:-1], phase[1:]
     has_grown, is_unknown = context[1:] > context[:-1], np.isnan(context[1:] - context[:-1])
+    # An exported decoder may be two networks, one for the prompt and one for the steps that take over its cache.
+    networks, takes_over = (
+        work.networks[steps],
+        context[1:] == (context + work.column(Key.TOKENS).numbers()[steps])[:-1],
+    )
+    has_grown &= (networks[1:] == networks[:-1]) | takes_over
     goes_on = (after == DECODE) & (has_grown | is_unknown)
     goes_on |= (after == PREFILL) & ((before == ENCODE) | ((before == PREFILL) & has_grown))
     opens = np.append(True, ~goes_on | (tracks[1:] != tracks[:-1]))

@@ -91,7 +91,7 @@ export class Context {
 
   /** @param {string} page @param {Query} settings */
   link(page, settings = {}) {
-    const own = Object.fromEntries(["network", "where", "split", "plot"].map((name) => [name, setting(name)]));
+    const own = Object.fromEntries(["network", "plot"].map((name) => [name, setting(name)]));
     return link(this.id, page, { ...own, ...lasting(), ...settings });
   }
 

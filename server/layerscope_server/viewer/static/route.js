@@ -22,7 +22,7 @@ export function link(recording, page = "", settings = {}) {
 }
 
 /** The settings that hold for every recording and page, and so go along with each link. */
-export const lasting = () => Object.fromEntries(["warmup", "by", "percentiles"].map((name) => [name, setting(name)]));
+export const lasting = () => Object.fromEntries(["warmup", "by", "percentiles", "where", "split"].map((name) => [name, setting(name)]));
 
 /** @param {Query} changes */
 export function changed(changes) {

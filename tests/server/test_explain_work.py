@@ -1,0 +1,151 @@
+"""`explain` sets like against like, and names what held an inference up."""
+
+import gc
+import mmap
+import os
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+
+from layerscope._spans.kernel import COMPILED
+from tests.planted import START_NS, connect, explained
+from tests.served import generating
+
+
+def with_work(path, inferences):
+    """Each is a duration and its attributes."""
+    with connect(path) as client:
+        network, now = client.network("net"), START_NS
+        layer = network.layer("layer")
+        for took, attributes in inferences:
+            with network.inference(start_ns=now, end_ns=now + int(took), attributes=attributes):
+                layer.record(now, now := now + int(took))
+    return path
+
+
+def noisy(seed=0):
+    chance = np.random.default_rng(seed)
+    return chance, lambda took: took * np.exp(chance.normal(0, 0.03))
+
+
+def test_a_long_prompt_is_no_stall(tmp_path):
+    [network] = explained(generating(tmp_path / "run.bin", [3, 4, 2, 400, 3, 5], new=12), slowest=1).networks
+    [long] = network.inferences
+    assert (long.pattern, network.stalls, long.attributes["request"]) == ("work", 0, "r3")
+    assert "400 tokens, against a median of 1" in long.text
+
+
+@pytest.mark.parametrize(
+    ("attributes", "words"),
+    [
+        (lambda size: {"tokens": size}, "tokens, against a median of"),
+        (lambda size: {"batch": size}, "a batch of"),
+        (lambda size: {"shape": f"1x3x{size}"}, "inputs of 1x3x"),
+        (lambda size: {"pixels": size}, "pixels "),
+    ],
+)
+def test_only_what_is_slow_for_its_size_is_a_stall(tmp_path, attributes, words):
+    chance, jitter = noisy()
+    sizes = chance.integers(10, 500, 300).tolist()
+    sizes[100] = 20
+    times = [jitter(50_000 + 1000 * size) * (3 if at == 100 else 1) for at, size in enumerate(sizes)]
+    path = with_work(tmp_path / "run.bin", zip(times, map(attributes, sizes), strict=True))
+    [network] = explained(path, slowest=2).networks
+    slowest, stall = network.inferences
+    assert (slowest.pattern, words in slowest.text, network.shift_count) == ("work", True, 0)
+    assert (stall.number, stall.pattern, network.stalls) == (101, "stall", 1)
+    assert stall.expected_ns == pytest.approx(70_000, rel=0.1)
+
+
+def test_a_change_of_work_is_no_shift_and_a_serial_number_explains_none(tmp_path):
+    _, jitter = noisy()
+    heavier = [(jitter(10**5 * (1 + 3 * (at > 99))), {"batch": 1 + 3 * (at > 99)}) for at in range(200)]
+    assert explained(with_work(tmp_path / "heavier.bin", heavier)).networks[0].shift_count == 0
+    slower = [(jitter(10**5 * (1 + at % 2) * (1 + (at > 99))), {"batch": 1 + at % 2, "frame": at}) for at in range(200)]
+    [shift] = explained(with_work(tmp_path / "slower.bin", slower)).networks[0].shifts
+    assert (shift.number, round(shift.change_percent, -1)) == (101, 100)
+
+
+def test_an_attribute_that_has_nothing_to_do_with_time_excuses_nothing(tmp_path):
+    chance, jitter = noisy()
+    inferences = [(jitter(10**5), {"user": int(chance.integers(1000)), "zone": f"z{at % 3}"}) for at in range(200)]
+    inferences[50] = 4 * 10**5, {"user": 1500, "zone": "new"}
+    assert explained(with_work(tmp_path / "run.bin", inferences)).networks[0].inferences[0].pattern == "stall"
+
+
+def compute(seconds):
+    until = time.thread_time() + seconds
+    while time.thread_time() < until:
+        pass
+
+
+def reasons_for(path, plant):
+    """Of the 21st of 30 real inferences, in which `plant` is called."""
+    with connect(path) as client:
+        network = client.network("net")
+        for number in range(1, 31):
+            with network.inference():
+                compute(0.0005)
+                if number == 21:
+                    plant(client)
+    [inference] = explained(path, inference=21).networks[0].inferences
+    assert all(reason.text in inference.text for reason in inference.reasons)
+    return {reason.kind: reason for reason in inference.reasons}
+
+
+@pytest.mark.skipif(not COMPILED, reason="the twin does not time collections")
+def test_a_garbage_collection_is_named(tmp_path):
+    kept = [[] for _ in range(300_000)]
+    assert "gc" in reasons_for(tmp_path / "run.bin", lambda _: gc.collect())
+    del kept
+
+
+def test_a_sleep_is_named(tmp_path):
+    [reason] = reasons_for(tmp_path / "run.bin", lambda _: time.sleep(0.3)).values()
+    assert (reason.kind, "asleep" in reason.text, reason.value > 290_000_000) == ("off_cpu", True, True)
+
+
+def test_a_wait_for_the_cpu_is_named(tmp_path):
+    cores = os.sched_getaffinity(0)
+    rival = f"import os; os.sched_setaffinity(0, [{min(cores)}]); print(flush=True); input()\nwhile True: pass"
+
+    def compete(_):
+        process.stdin.write(b"\n")
+        compute(0.1)
+        process.kill()
+
+    with subprocess.Popen(
+        [sys.executable, "-c", rival], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0
+    ) as process:
+        process.stdout.readline()
+        os.sched_setaffinity(0, [min(cores)])
+        try:
+            found = reasons_for(tmp_path / "run.bin", compete)
+        finally:
+            os.sched_setaffinity(0, cores)
+            process.kill()
+    assert "core" in found["off_cpu"].text
+
+
+def test_page_faults_are_named(tmp_path):
+    def touch(_):
+        with mmap.mmap(-1, 20_000 * mmap.PAGESIZE) as memory:
+            memory[:: mmap.PAGESIZE] = bytes(20_000)
+
+    assert reasons_for(tmp_path / "run.bin", touch)["page_faults"].value >= 20_000
+
+
+def test_other_inferences_are_named(tmp_path):
+    def run_beside(client):
+        def infer():
+            with client.network("other").inference():
+                compute(0.05)
+
+        (thread := threading.Thread(target=infer)).start()
+        thread.join()
+
+    assert "concurrent" in reasons_for(tmp_path / "run.bin", run_beside)
