@@ -44,6 +44,14 @@ class Samples:
         return self._record("new", conv_ns=1_000_000, backend="CpuRef", last_layer="softmax")
 
     @functools.cached_property
+    def served(self):
+        """A service that generates tokens."""
+        path = self.folder / "served.bin"
+        with layerscope.connect(path, on_full="block") as client:
+            _serve(client)
+        return self.output("import", path).strip()
+
+    @functools.cached_property
     def archive(self):
         """It has two more devices like `base`, beside which `new` is an outlier."""
         self._record("like base", conv_ns=101_000, backend="CpuAcc", last_layer="softmax")
@@ -94,6 +102,18 @@ def _play(client, *, conv_ns, backend, last_layer):
     asyncio.run(_fail_in_a_task(client))
 
 
+def _serve(client):
+    network = client.network("decoder")
+    layer = network.layer("head", op="Linear")
+    for number in range(_INFERENCES):
+        start, request = _START_NS + number * _PERIOD_NS, {"request": f"r{number}", "route": "/ask"}
+        with client.span("request", start_ns=start, end_ns=start + 3000, attributes=request):
+            for step, (phase, tokens) in enumerate([("prefill", 2 + number % 3), ("decode", 1)]):
+                since, work = start + 1000 * step, {"phase": phase, "tokens": tokens}
+                with network.inference(start_ns=since, end_ns=since + 900, attributes=work):
+                    layer.record(since, since + 800)
+
+
 async def _fail_in_a_task(client):
     with contextlib.suppress(KeyError), client.span("fetch", start_ns=_START_NS - 9000, end_ns=_START_NS - 3000):
         raise KeyError
@@ -127,7 +147,7 @@ def client(samples):
         }
         # These may be compiled, and then have no signature to inspect.
         for path, open_span in openers.items():
-            for keyword in "parent", "start_ns", "end_ns", "device_time":
+            for keyword in "parent", "start_ns", "end_ns", "device_time", "attributes":
                 with contextlib.suppress(TypeError):
                     open_span(**{keyword: None})
                     yield f"{path}({keyword})"
@@ -141,6 +161,11 @@ def torch(_samples):
 def onnxruntime(_samples):
     for name in layerscope.onnxruntime.__all__:
         yield from _public(name, getattr(layerscope.onnxruntime, name))
+
+
+def asgi(_samples):
+    for name in layerscope.asgi.__all__:
+        yield from _public(name, getattr(layerscope.asgi, name))
 
 
 def sql(samples):
@@ -167,6 +192,7 @@ def answers(samples):
 
     yield from fields("list")
     yield from fields("report", new, "--by", "op")
+    yield from fields("report", samples.served, "--split", "tokens")
     yield from fields("diff", base, new, "--fail-above", 5, status=1)
     yield from fields("explain", new, "--inference", _STALLED + 1, "--network", "net")
     yield from fields("explain", new)
@@ -204,7 +230,8 @@ def viewer(samples):
         "/explain": [f"?number={_STALLED + 1}"],
         "/diff": [f"?base={samples.base}"],
     }
-    new = samples.new
+    about_work = "/work", "/scatter?key=tokens", "/lookup?q=r1"
+    new, served = samples.new, samples.served
     with Service("view", "--http", "127.0.0.1:0", "--no-open", "--store", samples.store) as service:
         port = int(service.expect(r"serving http://.*:(\d+)/")[1])
         yield from _fields("/api/session", _get(port, "/api/session"))
@@ -213,10 +240,13 @@ def viewer(samples):
         for route, queries in questions.items():
             for query in queries:
                 yield from _fields(f"/api/recordings/ID{route}", _get(port, f"/api/recordings/{new}{route}{query}"))
+        for asked in about_work:
+            answer = _get(port, f"/api/recordings/{served}{asked}")
+            yield from _fields(f"/api/recordings/ID{asked.partition('?')[0]}", answer)
         service.stop()
 
 
-PARTS = {part.__name__: part for part in (flags, client, torch, onnxruntime, sql, answers, viewer)}
+PARTS = {part.__name__: part for part in (flags, client, torch, onnxruntime, asgi, sql, answers, viewer)}
 
 
 def promised(part):
@@ -235,7 +265,14 @@ def _public(name, value):
             yield f"{name}.{key}"
         if not key.startswith("_"):
             yield from _parameters(f"{name}.{key}", getattr(value, key))
-    if name in ("CpuTime", "InferenceSession", "Measurement", "Profiler", "Views"):  # The user makes these.
+    if name in (
+        "CpuTime",
+        "InferenceSession",
+        "Measurement",
+        "Middleware",
+        "Profiler",
+        "Views",
+    ):  # The user makes these.
         yield from _parameters(name, value.__new__ if issubclass(value, tuple) else value.__init__)
 
 

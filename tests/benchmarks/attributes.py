@@ -57,9 +57,7 @@ def main():
             client, reader, indexer = record(store, count, with_attributes)
             size = sum(path.stat().st_size for path in store.glob("recordings/*/index/*/attributes.parquet"))
             print(f"{count:,} requests, {'3 attributes' if with_attributes else 'no attributes'} each:")
-            print(
-                f"  the client grew {client:.0f} MB; the reader peaked at {reader:.0f}, and the indexer at {indexer:.0f}"
-            )
+            print(f"  the client grew {client:.0f} MB; the reader peaked at {reader:.0f}, the indexer at {indexer:.0f}")
             print(f"  their attributes take {size / count:.1f} bytes a request in the index")
             for question in questions if with_attributes else questions[::3]:
                 took, _ = timed(lambda question=question, store=store: program.run(*question, "--store", store))

@@ -1,6 +1,6 @@
 """What instrumenting PyTorch and ONNX Runtime costs, and what importing a large profile takes.
 
-One part of it: `make bench ARGS="runtimes torch"`, or `onnxruntime`, or `importing`.
+One part of it: `make bench ARGS="runtimes torch"`, or `onnxruntime`, `windows` or `importing`.
 """
 
 import contextlib
@@ -8,6 +8,7 @@ import functools
 import importlib.util
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -108,6 +109,32 @@ def onnxruntime_cost(folder):
     print(f"Memory is {sizes[0]:.1f} MB after 10,000 runs, and {sizes[1]:.1f} MB after 100,000")
 
 
+def later_windows(folder):
+    """On a ResNet-18, in elapsed time: the caller of a run waits for all of it."""
+    import torch
+
+    from tests.runtimes import torch_models
+
+    def run():
+        start = time.perf_counter()
+        session.run(None, feed)
+        return 1000 * (time.perf_counter() - start)
+
+    model, given = torch_models.make("resnet")
+    torch.onnx.export(model, (given,), path := folder / "resnet.onnx", dynamo=False, input_names=["x"])
+    feed, rounds = {"x": given.numpy()}, []
+    with layerscope.connect(folder / "runs") as client:
+        session = layerscope.onnxruntime.InferenceSession(path, client=client)
+        for _ in range(6):
+            outside = [run() for _ in range(100)][50:]
+            session.profile_again()
+            first, *inside, last = [run() for _ in range(50)]
+            rounds.append((statistics.median(outside), first, statistics.median(inside), last))
+    outside, first, inside, last = map(statistics.median, zip(*rounds, strict=True))
+    print(f"A run takes {outside:.1f} ms outside a window, and {inside:.1f} ms ({inside / outside:.2f}x) inside one")
+    print(f"The run that opens a later window takes {first:.0f} ms, and the one that ends it {last:.0f} ms")
+
+
 def importing(folder):
     """The profile repeats a real one's first run."""
     events = json.loads((ROOT / "tests/data/profiles/ort-1.32.0-2runs.json").read_text())[2:8]
@@ -137,11 +164,12 @@ def importing(folder):
 
 
 def main(*parts):
-    for part, measure in {"onnxruntime": onnxruntime_cost, "torch": torch_cost, "importing": importing}.items():
+    known = {"onnxruntime": onnxruntime_cost, "torch": torch_cost, "windows": later_windows, "importing": importing}
+    for part, measure in known.items():
         if parts and part not in parts:
             continue
-        if measure is not importing and not importlib.util.find_spec(part):
-            print(f"{part} is not installed")
+        if part in ("torch", "windows") and not importlib.util.find_spec("torch"):
+            print("torch is not installed")
             continue
         with tempfile.TemporaryDirectory() as folder:
             measure(Path(folder))

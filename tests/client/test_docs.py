@@ -19,6 +19,8 @@ def test_the_examples_run(tmp_path, kernel):
         "detector/relu1": 11,
         "detector/fetch": 2,
         "detector/conv1/gemm": 1,
+        "request": 1,
+        "request/detector": 1,
         "EnqueueWorkload": 3,
         "EnqueueWorkload/conv1": 3,
     }

@@ -149,3 +149,20 @@ def test_other_inferences_are_named(tmp_path):
         thread.join()
 
     assert "concurrent" in reasons_for(tmp_path / "run.bin", run_beside)
+
+
+def test_its_own_request_on_another_thread_is_not_other_work(tmp_path):
+    def infer(request, start, took):
+        with client.span("generate", parent=request, start_ns=start, end_ns=start + took):
+            network.record(start, start + took)
+
+    with connect(path := tmp_path / "run.bin") as client:
+        network = client.network("net")
+        for number in range(30):
+            start, took = START_NS + number * 10**7, 5_000_000 if number == 20 else 1_000_000
+            with client.span("request", start_ns=start, end_ns=start + took) as request:
+                (thread := threading.Thread(target=infer, args=(request, start, took))).start()
+                thread.join()
+        client.record("upload", START_NS + 20 * 10**7, START_NS + 21 * 10**7)
+    slowest = explained(path).networks[0].inferences[0]
+    assert [each.name for each in slowest.meanwhile] == ["upload"]

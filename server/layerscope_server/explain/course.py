@@ -170,6 +170,8 @@ class Course:
         text += f", and failed. {verdict}" if failed else f". {verdict}"
         if not series.layered[index]:
             text += " It has no layer times."
+            if pattern in (Pattern.STALL, Pattern.BURST) and index and series.layered[index - 1]:
+                text += " Those had just ended, and sending them may have held it up."
         found = Inference(
             text=text,
             number=int(self.numbers[index]),

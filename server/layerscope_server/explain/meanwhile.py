@@ -15,8 +15,12 @@ from layerscope_server.timeline.codes import SpanKind
 _MOST_ACTIVITIES, _LEAST_OVERLAP = 5, 0.25  # the second is a share of the excess
 _SLOT_LENGTHS = 4  # mean inferences in a slot of time
 
+# Its own request may be on another thread, around it or around its call of `generate`.
 _TRACKS = f"""
-    SELECT picked.*, thread, task FROM spans JOIN picked ON picked.inference = id WHERE kind = {SpanKind.INFERENCE}
+    SELECT picked.*, s.thread, s.task, s.parent, coalesce(around.parent, -1) AS grandparent
+    FROM spans s JOIN picked ON picked.inference = s.id
+    LEFT JOIN (FROM stored_spans WHERE kind = {SpanKind.NAMED}) around ON around.id = s.parent
+    WHERE s.kind = {SpanKind.INFERENCE}
 """
 # An inference stands for the layers in it. A join on ranges is slow, so short spans are first sifted by slots of time.
 _BESIDE = f"""
@@ -27,14 +31,16 @@ _BESIDE = f"""
         UNION ALL FROM spans WHERE kind = {SpanKind.EXECUTION} AND inference = -1
     ), others AS (
         SELECT kind, if(kind = {SpanKind.INFERENCE} OR kind = {SpanKind.LOAD}, network, layer) AS what, thread, task,
-               inference, start_ns, start_ns + duration_ns AS end_ns
+               id, inference, start_ns, start_ns + duration_ns AS end_ns
         FROM work WHERE (kind != {SpanKind.LOAD} OR layer = -1) AND NOT ($alone AND thread = $thread AND task = $task)
             AND (duration_ns > $slot OR start_ns // $slot IN (FROM slots))
     )
     SELECT place, kind, what, list(DISTINCT o.thread) AS threads,
            sum(least(end_ns, until) - greatest(start_ns, since))::DOUBLE AS overlap_ns
     FROM others o JOIN tracks t ON start_ns < until AND end_ns > since
-    WHERE (o.thread != t.thread OR o.task != t.task) AND o.inference != t.inference GROUP BY ALL
+    WHERE (o.thread != t.thread OR o.task != t.task) AND o.inference != t.inference
+      AND o.id NOT IN (t.parent, t.grandparent)
+    GROUP BY ALL
 """
 _KINDS = {SpanKind.INFERENCE: "inference", SpanKind.EXECUTION: "layer", SpanKind.NAMED: "span", SpanKind.LOAD: "load"}
 

@@ -52,10 +52,10 @@ def _evidence(title: str, evidence: Evidence, figures: list[str], usually: str) 
     lines = [evidence.text]
     for work in evidence.meanwhile:
         threads = ", ".join(map(str, work.threads[:_MOST_THREADS])) + ", ..." * (len(work.threads) > _MOST_THREADS)
-        lines.append(
-            f"Meanwhile{', unusually' * work.unusual}: {work.kind} {work.name} on thread {threads}, "
-            f"for {work.share:.0%} of the time ({usually} {work.usual_share:.0%})."
-        )
+        amount = f"for {work.share:.0%} of the time ({usually} {work.usual_share:.0%})"
+        if round(max(work.share, work.usual_share), 2) > 1:
+            amount = f"{work.share:.1f} at a time ({usually} {work.usual_share:.1f})"
+        lines.append(f"Meanwhile{', unusually' * work.unusual}: {work.kind} {work.name} on thread {threads}, {amount}.")
     unusual = [counter for counter in evidence.counters if counter.unusual]
     for counter in unusual[:_MOST_COUNTERS]:
         lines.append(

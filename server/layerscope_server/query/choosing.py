@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from layerscope_server.errors import InputError
-from layerscope_server.query.attribute_views import DEEPEST
 from layerscope_server.query.conditions import Condition, all_hold
 from layerscope_server.query.durations import Array
 from layerscope_server.query.requests import Requests, read_requests
@@ -43,6 +42,13 @@ def _left_out(selection: Selection, snapshot: Snapshot) -> Array:
     by_request = selection.warms_up_by_request(snapshot)
     if not selection.by_attribute and not by_request:
         return np.zeros(0, np.int64)
+    asked = selection.where, selection.piece, by_request and selection.warmup
+    if snapshot.memo.get("left out", (None,))[0] != asked:
+        snapshot.memo["left out"] = asked, _work_out(selection, snapshot, by_request)
+    return snapshot.memo["left out"][1]
+
+
+def _work_out(selection: Selection, snapshot: Snapshot, by_request: bool) -> Array:
     [work] = read_work([snapshot])
     kept = _meet(work, selection.where) & _meet(work, selection.piece)
     if selection.by_attribute:
@@ -66,9 +72,9 @@ def _meet(work: Work, conditions: Sequence[Condition]) -> Array:
 def _around(work: Work, inner: Array) -> Array:
     """Whether each frame has one of the `inner` ones inside it."""
     found, places = np.zeros(len(inner), bool), np.flatnonzero(inner)
-    for _ in range(DEEPEST):
-        places = np.unique(work.outers[places])
-        places = places[places != -1]
+    while len(places):
+        places = work.outers[places]
+        places = places[(places != -1) & ~found[places]]
         found[places] = True
     return found
 

@@ -64,6 +64,11 @@ class Database:
     reuse = keep
 
     def give(self, name: str, columns: Sequence[str], rows: Sequence[Sequence[int]]) -> None:
+        if hasattr(rows, "T"):  # an array, which may have millions
+            self.attach("given", **{column: values.copy() for column, values in zip(columns, rows.T, strict=True)})
+            self.keep(name, "FROM given")
+            self.connection.unregister("given")
+            return
         lists = (f"unnest({_integers([row[at] for row in rows])}) AS {column}" for at, column in enumerate(columns))
         self.keep(name, f"SELECT {', '.join(lists)}")
 

@@ -3,7 +3,10 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from layerscope_server.query.choosing import left_out
+from layerscope_server.query.durations import Array
 from layerscope_server.query.engine import Engine, Extent
 from layerscope_server.query.selection import Selection
 from layerscope_server.query.views import NAMED, SPAN_FIELDS
@@ -85,7 +88,9 @@ def narrow(
     engine.give("bounds", Bounds._fields, bounds)
     engine.give("wanted_networks", ["r", "id"], [(r, id_) for r, ids in enumerate(networks or ()) for id_ in ids])
     unwanted = left_out(selection, [extent.snapshot for extent in extents])
-    engine.give("left_out", ["r", "id"], [(r, id_) for r, ids in enumerate(unwanted) for id_ in ids.tolist()])
+    owners = np.repeat(np.arange(len(unwanted)), list(map(len, unwanted)))
+    left: Array = np.column_stack([owners, np.concatenate(unwanted)])
+    engine.give("left_out", ["r", "id"], left)
     (engine.reuse if for_many_queries else engine.define)("judged", _JUDGED)
     if selection.by_number:  # What is in no inference is then wanted only while the chosen ones ran.
         periods = {r: (since, until) for r, since, until in engine.tuples(_CHOSEN_PERIODS)}

@@ -45,9 +45,10 @@ def routes(recordings: Iterable[tuple[Requests, Array]]) -> list[Route]:
         lengths = work.durations[places]
         table = np.column_stack([lengths, inference_times(requests, of, places, lengths), counts, failed])
         columns = [work.names, *map(work.column, (Key.METHOD, Key.ROUTE, Key.PIPELINE))]
-        codes, kinds = np.unique(np.column_stack([each.codes[places] for each in columns]), axis=0, return_inverse=True)
-        order = np.argsort(kinds.ravel(), kind="stable")
-        for row, own in zip(codes.tolist(), np.split(table[order], np.bincount(kinds.ravel()).cumsum()), strict=False):
+        codes = np.column_stack([each.codes[places] for each in columns])
+        order = np.lexsort(codes.T)
+        openings = np.flatnonzero(np.diff(codes[order], axis=0, prepend=-1).any(axis=1))
+        for row, own in zip(codes[order[openings]].tolist(), np.split(table[order], openings[1:]), strict=False):
             name, method, route, task = (column.values[code].text for column, code in zip(columns, row, strict=True))
             found[f"{method} {route}".strip() if route else f"{name} {task}".strip()].append(own)
     ranked = sorted(found, key=lambda name: (-sum(int(each[:, 0].sum()) for each in found[name]), name))
