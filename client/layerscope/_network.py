@@ -10,7 +10,7 @@ from layerscope._spans.declarations import NO_SLOT, Declarations, text_of
 from layerscope._spans.kernel import Queue, Site, Span
 from layerscope_protocol.labels import UNNAMED, Further, Known
 from layerscope_protocol.layers import LayerDefinition
-from layerscope_protocol.packing import NOTE
+from layerscope_protocol.packing import NOTE, PATH
 from layerscope_protocol.span_records import EXECUTION, INFERENCE, LOAD
 
 Attributes = Mapping[str, str | int | float | bool | None]
@@ -71,7 +71,7 @@ class Layer(_Timed):
 class Network(_Timed):
     """A loaded network. `inference()` gives the span for one run of it, and `loading()` for its set-up."""
 
-    __slots__ = ("_declarations", "_definition", "_notes", "_profiler", "_queue", "_sites", "inference", "loading")
+    __slots__ = ("_declarations", "_definition", "_profiler", "_queue", "_sites", "_told", "inference", "loading")
 
     def __init__(self, name: object, queue: Queue, declarations: Declarations) -> None:
         self.name = text_of(name)
@@ -79,7 +79,7 @@ class Network(_Timed):
         self._declarations = declarations
         self._definition = declarations.load(self.name)
         self._profiler: Profiler | None = None
-        self._notes: set[str] = set()
+        self._told: set[object] = set()
         guid = self._definition.guid
         self._site = queue.site(INFERENCE, guid, guid, guid, NO_SLOT)
         loading = queue.site(LOAD, guid, guid, guid, NO_SLOT)
@@ -144,14 +144,24 @@ class Network(_Timed):
 
     def _note(self, text: str) -> None:
         """Tell the readers of this network's report something, once."""
-        if text not in self._notes:
-            self._notes.add(text)
+        if text not in self._told:
+            self._told.add(text)
             self._declarations.add_tag(self._definition, self._definition.guid, text, NOTE)
 
     def _amend(self, layer: Layer, *, backend: str, shapes: str) -> None:
         """For what only running a layer shows."""
         self._declarations.add_tag(self._definition, layer._site.entity, backend, Known.BACKEND_ID)
         self._declarations.add_tag(self._definition, layer._site.entity, shapes, Further.SHAPES)
+
+    def _place(self, layer: Layer, path: str) -> None:
+        """For a layer whose name does not say where it stands in the model."""
+        self._declarations.add_tag(self._definition, layer._site.entity, path, PATH)
+
+    def _connect(self, sources: Iterable[Layer], layer: Layer) -> None:
+        for ends in ((source._site.entity, layer._site.entity) for source in sources if source is not layer):
+            if ends not in self._told:
+                self._told.add(ends)
+                self._declarations.add_connection(self._definition, *ends)
 
     def _add(
         self,

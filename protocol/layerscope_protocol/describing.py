@@ -48,7 +48,7 @@ class DescriptionWriter:
         self._link(LABEL_LINK, layer.guid, GUIDS[Known.LAYER], Known.TYPE)
         self._link(RETENTION, network, layer.guid, Known.CHILD)
         for source in layer.inputs:
-            self._link(RETENTION, source, layer.guid, Known.CONNECTION)
+            self.connection(source, layer.guid)
         if layer.parent:
             self._link(RETENTION, layer.parent, layer.guid, Known.CHILD)
         self.tag(layer.guid, layer.operator, Further.OPERATOR)
@@ -57,6 +57,9 @@ class DescriptionWriter:
             self._typed_entity(layer.workload, Known.WORKLOAD)
             self.tag(layer.workload, layer.backend, Known.BACKEND_ID)
             self._link(RETENTION, layer.guid, layer.workload, Known.CHILD)
+
+    def connection(self, source: int, layer: int) -> None:
+        self._link(RETENTION, source, layer, Known.CONNECTION)
 
     def span_name(self, workload: int, name: str) -> None:
         """A named span is an execution of a workload that has a name and no layer."""

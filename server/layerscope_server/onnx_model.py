@@ -1,6 +1,7 @@
 """Loads an ONNX model for `layerscope run`, makes inputs for it, and runs it."""
 
 import re
+import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from layerscope_server.store.captures import Progress
 _MOST_PROFILED = 500  # runs after the warm-up; ONNX Runtime holds their events in memory
 _MOST_GROWTH = 1_000_000_000  # bytes of those events: here there is no application to spare
 _FATAL_ONLY = 4  # It would log each error that it also raises.
+_TOKENS, _PIXELS, _CHANNELS = 128, 224, 3
+_SAMPLES, _SPECTROGRAM = 16_000, (80, 3000)  # a second of speech, and what Whisper takes
 _NUMPY_TYPES = {"float": "float32", "double": "float64", "string": "object"}
 
 
@@ -26,6 +29,7 @@ class Model:
         self, path: Path, providers: Sequence[str], threads: int | None, warmup: int, runs: int, client: Client
     ) -> None:
         self._path, self._runs = path, warmup + runs
+        self._chosen: list[str] = []
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads or 0, _FATAL_ONLY
         wanted = [_provider(name) for name in providers or ["cpu"]]
@@ -53,7 +57,9 @@ class Model:
         random = numpy.random.default_rng(0)
         for each in inputs:
             if each.name not in feed:
-                feed[each.name] = _fill(each, given.get(each.name) or _shape(each, sizes, say), random)
+                feed[each.name] = _fill(each, given.get(each.name) or _shape(each, sizes, self._chosen), random)
+        if self._chosen:
+            say(f"The model leaves some sizes open. Taking {' '.join(self._chosen)}")
         return feed
 
     def run(self, feed: dict[str, Any], progress: Progress) -> None:
@@ -61,7 +67,8 @@ class Model:
             try:
                 self._session.run(None, feed)
             except Exception as error:
-                raise InputError(f"cannot run {self._path}: {_cause(error)}") from None
+                advice = f". Its sizes were guessed, so try others than {' '.join(self._chosen)}" * bool(self._chosen)
+                raise InputError(f"cannot run {self._path}: {_cause(error).rstrip('.')}{advice}") from None
             progress(number + 1, self._runs)
         self._session.end_profiling()
 
@@ -88,21 +95,33 @@ def _sizes(option: str, text: str, pattern: str) -> list[int]:
     return [int(size) for size in re.split("[x,]", text)]
 
 
-def _shape(tensor: Any, sizes: dict[str, int], say: Callable[[str], None]) -> list[int]:
-    """Only the batch, which comes first, has a size that can be assumed."""
-    shape = [size if isinstance(size, int) else sizes.get(size) for size in tensor.shape]
-    open_sizes = [name for name, size in zip(tensor.shape[1:], shape[1:], strict=True) if size is None]
-    if open_sizes:
-        shown = ", ".join(str(size or "?") for size in tensor.shape)
-        flags = " ".join(f"--dim {name}=N" for name in dict.fromkeys(open_sizes))
-        advice = flags if all(open_sizes) else f"--shape {tensor.name}=SIZExSIZE..."
-        raise InputError(f"the input {tensor.name} is [{shown}]: give its size with {advice}")
-    if shape and shape[0] is None:
-        name = tensor.shape[0]
-        flag = f"--dim {name}=N" if name else "--shape"
-        say(f"Taking 1 for the first dimension of {tensor.name}; {flag} changes it.")
-        sizes |= {name: 1} if name else {}
-    return [1 if size is None else size for size in shape]
+def _shape(tensor: Any, sizes: dict[str, int], chosen: list[str]) -> list[int]:
+    """`sizes` gets the named dimensions that had to be chosen, and `chosen` the flags that say so."""
+    shape = []
+    for axis, size in enumerate(tensor.shape):
+        if isinstance(size, str) and size not in sizes:
+            sizes[size] = _usual_size(tensor, axis)
+            chosen.append(f"--dim {shlex.quote(f'{size}={sizes[size]}')}")
+        shape.append(_usual_size(tensor, axis) if size is None else sizes.get(size, size))
+    if None in tensor.shape:
+        chosen.append(f"--shape {shlex.quote(tensor.name)}={'x'.join(map(str, shape))}")
+    return shape
+
+
+def _usual_size(tensor: Any, axis: int) -> int:
+    """By the names of the dimension and the input, or else by its place. A decoder starts with an empty cache."""
+    name, rank = str(tensor.shape[axis] or "").lower(), len(tensor.shape)
+    if "batch" in name or not axis:
+        return 1
+    if tensor.name.startswith("past") or ("past" in name and not re.search(r"\+|total", name)):
+        return 0
+    if tensor.name == "input_features" and rank == 3:
+        return _SPECTROGRAM[axis - 1]
+    if "channel" in name or (rank == 4 and axis == 1 and not {1, 3, 4} & {tensor.shape[3]} and "float" in tensor.type):
+        return _CHANNELS
+    if rank >= 4:
+        return _PIXELS
+    return _SAMPLES if rank == 2 and "float" in tensor.type and "mask" not in tensor.name else _TOKENS
 
 
 def _fill(tensor: Any, shape: list[int], random: Any) -> Any:

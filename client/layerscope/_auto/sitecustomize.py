@@ -16,9 +16,9 @@ _LENT = ("layerscope", "layerscope_protocol", "construct")
 
 
 def _instrument_torch(_: Any) -> None:
-    from layerscope.torch._calls import instrument_all
+    from layerscope.torch._automatic import Automatic
 
-    instrument_all()
+    Automatic()
 
 
 def _instrument_onnxruntime(module: Any) -> None:
@@ -27,13 +27,13 @@ def _instrument_onnxruntime(module: Any) -> None:
     module.InferenceSession = module.capi.onnxruntime_inference_collection.InferenceSession = InferenceSession
 
 
-def _instrument_generation(module: Any) -> None:
+def instrument_generation(module: Any) -> None:
     """For the models that are no `Module`, such as Optimum's."""
     if calls := sys.modules.get("layerscope.torch._calls"):
         calls.requests.watch_generate(module.GenerationMixin)
 
 
-def _instrument_pipelines(_: Any) -> None:
+def instrument_pipelines(_: Any) -> None:
     if calls := sys.modules.get("layerscope.torch._calls"):
         calls.requests.watch_pipelines()
 
@@ -53,18 +53,18 @@ def _instrument_starlette(module: Any) -> None:
 _INSTRUMENTERS = {
     "torch": _instrument_torch,
     "onnxruntime": _instrument_onnxruntime,
-    "transformers.generation.utils": _instrument_generation,
-    "transformers.pipelines.base": _instrument_pipelines,
+    "transformers.generation.utils": instrument_generation,
+    "transformers.pipelines.base": instrument_pipelines,
     "uvicorn.config": _instrument_uvicorn,
     "starlette.applications": _instrument_starlette,
 }
 
 
-class _ImportWatcher:
+class ImportWatcher:
     """The first finder to be asked. It has a runtime instrumented as soon as its module has run."""
 
-    def __init__(self) -> None:
-        self._waiting = dict(_INSTRUMENTERS)
+    def __init__(self, instrumenters: dict[str, Any]) -> None:
+        self._waiting = dict(instrumenters)
         self._finding: set[str] = set()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
@@ -103,7 +103,7 @@ def _start() -> None:
     if sys.version_info[:2] < (3, 11):  # noqa: UP036
         print(f"layerscope: --auto needs Python 3.11 or later, which {sys.executable} is not", file=sys.stderr)
     else:
-        sys.meta_path[:] = [_ImportWatcher(), *sys.meta_path, _ClientLender()]
+        sys.meta_path[:] = [ImportWatcher(_INSTRUMENTERS), *sys.meta_path, _ClientLender()]
     sys.path[:] = [folder for folder in sys.path if folder != _HERE]
     # This module hides the environment's own.
     hidden = importlib.machinery.PathFinder.find_spec(__name__)

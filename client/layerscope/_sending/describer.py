@@ -16,6 +16,7 @@ class _NetworkProgress:
     announced: bool = False
     layers: int = 0
     tags: int = 0
+    connections: int = 0
 
 
 class Describer:
@@ -77,9 +78,14 @@ class Describer:
             writer.mark(network.guid, START_OF_LIFE, *network.loaded_at)
             writer.tag(network.guid, str(os.getpid()), Known.PROCESS_ID)
             writer.tag(network.guid, network.name, Known.NAME)
+        # Taken first, as their layers have to be described before them.
+        tags, connections = network.tags[progress.tags :], network.connections[progress.connections :]
         for layer in network.layers[progress.layers :]:
             writer.layer(network.guid, layer)
             progress.layers += 1
-        for entity, text, attribute in network.tags[progress.tags :]:
+        for entity, text, attribute in tags:
             writer.tag(entity, text, attribute)
             progress.tags += 1
+        for source, target in connections:
+            writer.connection(source, target)
+            progress.connections += 1

@@ -45,6 +45,8 @@ class NetworkDefinition:
         self.layers: list[LayerDefinition] = []
         self.tags: list[tuple[int, str, str]] = []
         """What was learnt after declaring: the network or a layer, a text, and its attribute."""
+        self.connections: list[tuple[int, int]] = []
+        """Those learnt after declaring: a layer, and one that it feeds."""
         self.loaded_at = _moment()
         self.unloaded_at = (0, 0)
         self.first_span = first_span
@@ -94,6 +96,10 @@ class Declarations:
 
     def add_tag(self, network: NetworkDefinition, entity: int, text: str, attribute: str) -> None:
         network.tags.append((entity, text_of(text), attribute))
+        self._revise()
+
+    def add_connection(self, network: NetworkDefinition, source: int, layer: int) -> None:
+        network.connections.append((source, layer))
         self._revise()
 
     def backend_label(self, backend: str) -> int:

@@ -16,7 +16,8 @@ import onnxruntime
 from layerscope import _lifecycle
 from layerscope._client import Client
 from layerscope._log import Warnings
-from layerscope._shared_client import shared_client
+from layerscope._shared_client import shared_client, wants_connections
+from layerscope.onnxruntime._graph import Graph
 from layerscope.onnxruntime._later import LaterWindows
 from layerscope.onnxruntime._window import NodeLayers, ProfileWindow, Run
 from layerscope.onnxruntime._work import Inputs, Work
@@ -27,7 +28,7 @@ _PROFILE_BYTES = 64_000_000
 """Events cannot be counted until the end, and a loop makes thousands in one run, of about 3 kB each."""
 _NO_WORK: Work = {}
 _warnings = Warnings()
-_Session: Any = onnxruntime.InferenceSession
+PlainSession: Any = onnxruntime.InferenceSession
 _options_in_use: "weakref.WeakValueDictionary[tuple[int, int], threading.Lock]" = weakref.WeakValueDictionary()
 
 
@@ -60,17 +61,20 @@ def _timed(method: Callable[..., Any], feed: str | None = None) -> Callable[...,
     return run
 
 
-class InferenceSession(_Session):  # type: ignore[misc]
-    """ONNX Runtime's session, with five more keywords.
+class InferenceSession(PlainSession):  # type: ignore[misc]
+    """ONNX Runtime's session, with six more keywords.
 
     `name` is the network's in reports. The first `profile_runs` runs get node times. It defaults to
     `LAYERSCOPE_PROFILE_RUNS`, or 50. Node times end sooner if the process grows by `profile_bytes` meanwhile.
     `profile_every` is the seconds until the next such window, and defaults to `LAYERSCOPE_PROFILE_EVERY`, or never.
+    `connections` is whether to find what feeds each node, for which the model is loaded twice. It defaults to
+    `LAYERSCOPE_CONNECTIONS`, or else to whether the model is under 500 MB.
     `client` defaults to one that the process shares.
     """
 
     _layerscope_window: ProfileWindow | None = None
     _layerscope_later: LaterWindows | None = None
+    _layerscope_graph: Graph | None = None
     _layerscope_stands_in = False
 
     def __init__(
@@ -82,6 +86,7 @@ class InferenceSession(_Session):  # type: ignore[misc]
         profile_runs: int | None = None,
         profile_bytes: int = _PROFILE_BYTES,
         profile_every: float | None = None,
+        connections: bool | None = None,
         client: Client | None = None,
         **keywords: Any,
     ) -> None:
@@ -98,17 +103,20 @@ class InferenceSession(_Session):  # type: ignore[misc]
         options = onnxruntime.SessionOptions() if sess_options is None else sess_options
         self._layerscope_settings = options, profile_runs, profile_bytes, client
         self._layerscope_providers, self._layerscope_layers = (arguments, keywords), NodeLayers()
+        connections = wants_connections() if connections is None else connections
+        if profile_runs and connections is not False and not client._queue.closed:
+            providers = arguments[0] if arguments else keywords.get("providers")
+            self._layerscope_graph = Graph(path_or_bytes, options, providers, any_size=bool(connections))
         with self._opening_window():
             start = time.monotonic_ns()
             super().__init__(path_or_bytes, options, *arguments, **keywords)
             end = time.monotonic_ns()
-            if name is None:
-                is_path = isinstance(path_or_bytes, str | os.PathLike)
-                name = os.path.basename(os.fsdecode(path_or_bytes)) if is_path else self.get_modelmeta().graph_name
-            self._layerscope_network = client.network(name)
+            self._layerscope_network = client.network(name_of(path_or_bytes, self) if name is None else name)
             with self._layerscope_network.loading(start_ns=start, end_ns=end):
                 pass
         self._layerscope_inputs = Inputs(self)
+        if problem := self._layerscope_graph and self._layerscope_graph.problem:
+            self._layerscope_network._note(f"Its connections are unknown, as its graph was not read: {problem}.")
         if profile_runs and not client._queue.closed:
             self._layerscope_later = LaterWindows(path_or_bytes, profile_every, self._layerscope_network, client)
 
@@ -123,10 +131,12 @@ class InferenceSession(_Session):  # type: ignore[misc]
         other = object.__new__(InferenceSession)
         other._layerscope_settings, other._layerscope_network = self._layerscope_settings, self._layerscope_network
         other._layerscope_layers, other._layerscope_inputs = self._layerscope_layers, self._layerscope_inputs
-        other._layerscope_stands_in = True
+        other._layerscope_graph, other._layerscope_stands_in = self._layerscope_graph, True
         arguments, keywords = self._layerscope_providers
         with other._opening_window():
-            _Session.__init__(other, self._layerscope_later.model, self._layerscope_settings[0], *arguments, **keywords)
+            PlainSession.__init__(
+                other, self._layerscope_later.model, self._layerscope_settings[0], *arguments, **keywords
+            )
         return other
 
     @contextlib.contextmanager
@@ -142,7 +152,7 @@ class InferenceSession(_Session):  # type: ignore[misc]
                 file = open(os.path.join(folder, max(made)), "rb", buffering=0)  # noqa: SIM115 - the window closes it
                 origin = self.get_profiling_start_time_ns()
                 self._layerscope_window = ProfileWindow(
-                    network, runs, most_growth, file, origin, self._layerscope_layers
+                    network, runs, most_growth, file, origin, self._layerscope_layers, self._layerscope_graph
                 )
                 self._layerscope_ending = functools.partial(_end_window, weakref.ref(self))
                 _lifecycle.before_close[self._layerscope_ending] = client
@@ -155,10 +165,10 @@ class InferenceSession(_Session):  # type: ignore[misc]
             copy = self.get_session_options()
             copy.enable_profiling, copy.profile_file_prefix = False, options.profile_file_prefix
 
-    run = _timed(_Session.run, "input_feed")
-    run_with_iobinding = _timed(_Session.run_with_iobinding)
-    run_with_ort_values = _timed(_Session.run_with_ort_values, "input_dict_ort_values")
-    run_with_ortvaluevector = _timed(_Session.run_with_ortvaluevector)
+    run = _timed(PlainSession.run, "input_feed")
+    run_with_iobinding = _timed(PlainSession.run_with_iobinding)
+    run_with_ort_values = _timed(PlainSession.run_with_ort_values, "input_dict_ort_values")
+    run_with_ortvaluevector = _timed(PlainSession.run_with_ortvaluevector)
 
     def run_async(
         self, output_names: Any, input_feed: Any, callback: Any, user_data: Any, run_options: Any = None
@@ -227,6 +237,11 @@ class InferenceSession(_Session):  # type: ignore[misc]
     def _end_own_profile(self) -> None:
         _lifecycle.before_close.pop(self._layerscope_ending, None)
         super().end_profiling()
+
+
+def name_of(model: Any, session: Any) -> str:
+    is_path = isinstance(model, str | os.PathLike)
+    return os.path.basename(os.fsdecode(model)) if is_path else str(session.get_modelmeta().graph_name)
 
 
 def _default_profile_runs() -> int:

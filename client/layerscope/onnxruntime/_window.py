@@ -18,6 +18,7 @@ from typing import BinaryIO, NamedTuple
 
 from layerscope._network import Layer, Network
 from layerscope._spans.kernel import Span
+from layerscope.onnxruntime._graph import Graph
 from layerscope_protocol.labels import NODES_AWAITED
 from layerscope_protocol.onnxruntime_events import read_events
 from layerscope_protocol.onnxruntime_profile import Execution, Interval, Node, Profile
@@ -47,13 +48,20 @@ class ProfileWindow:
     """
 
     def __init__(
-        self, network: Network, size: int, most_growth: int, file: BinaryIO, origin_unix_ns: int, layers: NodeLayers
+        self,
+        network: Network,
+        size: int,
+        most_growth: int,
+        file: BinaryIO,
+        origin_unix_ns: int,
+        layers: NodeLayers,
+        graph: Graph | None,
     ) -> None:
         self.ended = False
         self._most_growth = most_growth
         self._network, self._size, self._file = network, size, file
         self._origin = origin_unix_ns - time.time_ns() + time.monotonic_ns()
-        self._layers = layers
+        self._layers, self._graph = layers, graph
         self._keys: list[tuple[Node, int]] = []
         self._begin()
         _windows.add(self)
@@ -137,6 +145,9 @@ class ProfileWindow:
             if candidates := on_its_thread or around:
                 run = runs.pop(candidates[0])
                 self._record(profile, executions, run.span, None)
+        if self._graph:
+            nodes = [(layer, node.op) for (_, node, _), layer in self._layers.items() if not node.device]
+            self._graph.describe(self._network, nodes)
 
     def _record(self, profile: Profile, executions: list[Execution], parent: Span, container: Layer | None) -> None:
         for number, (start, end, _), children in executions:

@@ -5,17 +5,17 @@ live on the modules, and go into every copy and pickle. This way the model is no
 """
 
 import contextlib
-import sys
+import threading
 import weakref
-from collections import Counter
+from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from layerscope._client import Client
-from layerscope._log import Warnings
-from layerscope._shared_client import shared_client
+from layerscope._shared_client import shared_client, wants_connections
+from layerscope.torch._connections import Connections, can_follow
 from layerscope.torch._requests import Requests
 from layerscope.torch._tree import (
     ModuleLayer,
@@ -32,9 +32,9 @@ _OUTSIDE = (
     "Modules were called outside a call of the model, as by model.forward(x) in place of model(x), "
     "or on another thread. Each such call counts as an inference, and --split module shows them apart."
 )
-_MOST_AUTOMATIC = 256
-"""Networks. A program that makes a new kind for every request must not fill the report, or its own memory."""
-_TOO_MANY = f"{_MOST_AUTOMATIC} models have been called, and no further ones are recorded."
+
+_FEWEST_CONNECTED = 3  # modules, with the model itself
+_NOTHING = contextlib.nullcontext()
 
 _Module = torch.nn.Module
 _original = _Module.__call__
@@ -43,25 +43,33 @@ _frames = torch._C._dynamo.eval_frame
 _in_compiler = torch.compiler.is_dynamo_compiling
 _compiler_callback = getattr(_frames, "get_eval_frame_callback", lambda: None)
 _backward_pass = torch._C._current_graph_task_id  # where checkpointing calls modules again
-_warnings = Warnings()
 
-_models: dict[int, "Instrumentation"] = {}
+
+class Adopter(Protocol):
+    """What instruments the models that nobody has asked for."""
+
+    @property
+    def client(self) -> Callable[[], Client]: ...
+
+    def adopt(self, module: Any) -> "Instrumentation | None": ...
+
+
+models: dict[int, "Instrumentation"] = {}
+"""By the model's id."""
 _running: ContextVar["Instrumentation | None"] = ContextVar("layerscope model", default=None)
-_automatic_left: int | None = None
-_namesakes: Counter[str] = Counter()
-_vacant: dict[str, list["Instrumentation"]] = {}
-"""Those whose model has died, by its `repr`. The next model of that kind, such as `layers[:2]`, takes one over."""
+_adopter: Adopter | None = None
 
 
 class Instrumentation:
     """What `instrument` gives. As a context manager, it is removed at the end of the block."""
 
-    def __init__(self, model: Any, name: str | None, depth: int | None, client: Client) -> None:
+    def __init__(self, model: Any, name: str | None, depth: int | None, client: Client, connections: bool) -> None:
         self._client = client
         self._network = client.network(type_name(model) if name is None else name)
         self._depth = depth
         self._by_path: dict[str, ModuleLayer] = {}
-        self._kind: str | None = None
+        self._when_vacant: Callable[[Instrumentation], None] = Instrumentation.remove
+        self._connections = Connections(self._network) if connections and can_follow() else None
         self._attach(model)
 
     def _attach(self, model: Any) -> None:
@@ -70,26 +78,28 @@ class Instrumentation:
         self._encoders = encoders_of(model)
         self._finalizer = weakref.finalize(model, self._vacate)
         self._finalizer.atexit = False
-        _models[self._key] = self
+        models[self._key] = self
 
     def _vacate(self) -> None:
-        if self._kind is None:
-            self.remove()
-        else:
-            del _models[self._key]
-            _vacant.setdefault(self._kind, []).append(self)
+        self._step_aside()
+        self._when_vacant(self)
+
+    def _step_aside(self) -> None:
+        if models.get(self._key) is self:
+            del models[self._key]
+
+    def _come_back(self) -> None:
+        if self._finalizer.alive:
+            models.setdefault(self._key, self)
 
     def remove(self) -> None:
         """Stop recording the model, and unload its network."""
         self._finalizer.detach()
-        if _models.get(self._key) is self:
-            del _models[self._key]
+        self._step_aside()
         self._members.clear()
         self._encoders.clear()
         self._network.unload()
-        if not _models and _automatic_left is None and _Module.__call__ is _call:
-            _Module.__call__ = _original
-            requests.restore()
+        _step_down_if_idle()
 
     def __enter__(self) -> "Instrumentation":
         return self
@@ -112,7 +122,11 @@ class Instrumentation:
                 call.of_a_part(self._encoders.get(key) or member.layer.name, is_encoder=key in self._encoders)
         if key != self._key and key not in self._encoders:
             self._network._note(_OUTSIDE)
-        with self._network.inference(attributes=call.work if call else None) as inference:
+        follows = self._connections and not member.seen and len(self._members) >= _FEWEST_CONNECTED
+        with (
+            self._connections.following() if self._connections and follows else _NOTHING,
+            self._network.inference(attributes=call.work if call else None) as inference,
+        ):
             outputs = self._call(member, module, arguments, keywords)
         with contextlib.suppress(Exception):
             for name, value in call.further_work(outputs).items() if call else ():
@@ -120,8 +134,15 @@ class Instrumentation:
         return outputs
 
     def _call(self, member: ModuleLayer, module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        connections = self._connections
+        is_followed = connections and connections.thread == threading.get_ident()
+        if connections and is_followed:
+            connections.enter(member.layer, [*arguments, *keywords.values()])
         with member.run():
             outputs = _original(module, *arguments, **keywords)
+        if connections and is_followed:
+            connections.leave(member.layer, outputs)
+        member.is_settled = not connections or connections.thread is None
         if not member.seen:
             member.seen = True
             with contextlib.suppress(Exception):  # A tensor's subclass may refuse any question.
@@ -130,45 +151,50 @@ class Instrumentation:
 
 
 def instrument(
-    model: Any, *, name: str | None = None, depth: int | None = None, client: Client | None = None
+    model: Any,
+    *,
+    name: str | None = None,
+    depth: int | None = None,
+    connections: bool | None = None,
+    client: Client | None = None,
 ) -> Instrumentation:
     """Record each call of `model` as an inference, and each call of a module in it as an execution of a layer.
 
-    `depth` is how many levels below the model get layers. `client` defaults to one that the process shares.
+    `depth` is how many levels below the model get layers. `connections` is whether to find what feeds each, in the
+    first call. It defaults to `LAYERSCOPE_CONNECTIONS`, or else to true.
+    `client` defaults to one that the process shares.
     """
     if not isinstance(model, _Module):
         raise TypeError(f"instrument takes a torch.nn.Module, not {type(model).__name__}")
     if depth is not None and (not isinstance(depth, int) or depth < 0):
         raise ValueError(f"depth must be None or an integer, 0 or more, not {depth!r}")
-    if earlier := _models.get(id(model)):
+    if earlier := models.get(id(model)):
         earlier.remove()
-    instrumentation = Instrumentation(model, name, depth, client or shared_client())
+    follows = wants_connections() is not False if connections is None else connections
+    instrumentation = Instrumentation(model, name, depth, client or shared_client(), follows)
     _stand_in()
     requests.watch_generate(type(uncompiled(model)))
     requests.watch_pipelines()
     return instrumentation
 
 
-def instrument_all() -> None:
-    """From now on, instrument each model when it is first called."""
-    # Now, not in the first call: an import under `torch.profiler`, with stacks on, corrupts that profile.
-    import layerscope._sending.sender
-    import layerscope._sending.tls  # noqa: F401
-
-    global _automatic_left
-    _automatic_left = _MOST_AUTOMATIC
+def hand_over_to(adopter: Adopter | None) -> Adopter | None:
+    """Gives the one that was at work before."""
+    global _adopter
+    earlier, _adopter = _adopter, adopter
     _stand_in()
-    requests.watch_every_module()
+    _step_down_if_idle()
+    return earlier
 
 
 def _client_for(model: Any) -> Client | None:
     """The model may also hold the one that is instrumented."""
-    if known := _models.get(id(model)):
+    if known := models.get(id(model)):
         return known._client
-    if _automatic_left is not None:
-        return shared_client()
-    parts = model.modules() if isinstance(model, _Module) and _models else ()
-    return next((known._client for part in parts if (known := _models.get(id(part)))), None)
+    if _adopter:
+        return _adopter.client()
+    parts = model.modules() if isinstance(model, _Module) and models else ()
+    return next((known._client for part in parts if (known := models.get(id(part)))), None)
 
 
 requests = Requests(_client_for)
@@ -179,12 +205,18 @@ def _stand_in() -> None:
         _Module.__call__ = _call
 
 
+def _step_down_if_idle() -> None:
+    if not models and not _adopter and _Module.__call__ is _call:
+        _Module.__call__ = _original
+        requests.restore()
+
+
 def _call(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
     """The module must be called `self`: PyTorch's own profiler crashes if this frame has no such local."""
     if _in_compiler() or _compiler_callback():
         return _original(self, *arguments, **keywords)
     running = _running.get()
-    if running is not None and (member := running._members.get(id(self))) is not None and member.seen:
+    if running is not None and (member := running._members.get(id(self))) is not None and member.is_settled:
         with member.run():
             # All that PyTorch's own `__call__` does, without the cost of its frame.
             if _only_forwards and self._compiled_call_impl is None:
@@ -210,6 +242,9 @@ def _call(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
 with contextlib.suppress(AttributeError):  # older releases have no such switch
     _actions = _frames._FrameAction
     _frames.set_code_exec_strategy(_call.__code__, _frames._FrameExecStrategy(_actions.SKIP, _actions.DEFAULT))
+    _frames.set_code_exec_strategy(
+        Connections.__torch_dispatch__.__code__, _frames._FrameExecStrategy(_actions.SKIP, _actions.SKIP)
+    )
 
 
 def _find_owner(module: Any, running: Instrumentation | None) -> tuple[Instrumentation | None, int]:
@@ -217,56 +252,11 @@ def _find_owner(module: Any, running: Instrumentation | None) -> tuple[Instrumen
     for key in id(module), id(uncompiled(module)):
         if running and key in running._members:
             return running, key
-        if key in _models:
-            return _models[key], key
+        if key in models:
+            return models[key], key
         if running:
             continue
-        for owner in [*_models.values()]:
+        for owner in [*models.values()]:
             if owner._has(key):
                 return owner, key
-    if running or _automatic_left is None:
-        return None, id(module)
-    return _adopt(module), id(module)
-
-
-def _adopt(module: Any) -> Instrumentation | None:
-    """Under `record --auto`, instrument the model that an unknown module is, or is part of."""
-    global _automatic_left
-    if not _automatic_left:
-        return None
-    try:
-        model = _caller_holding(module)
-        # A loss or an activation on its own is no model.
-        has_parts = model._modules or model._parameters or isinstance(model, torch.jit.ScriptModule)
-        if not has_parts or id(model) in _models:
-            return None
-        kind = repr(model)
-        with contextlib.suppress(KeyError, IndexError):
-            instrumentation = _vacant[kind].pop()
-            instrumentation._attach(model)
-            return instrumentation
-        _automatic_left -= 1
-        name = type_name(model)
-        _namesakes[name] += 1
-        if _namesakes[name] > 1:
-            name = f"{name} #{_namesakes[name]}"
-        instrumentation = instrument(model, name=name)
-        instrumentation._kind = kind
-        if not _automatic_left:
-            _warnings.once(_TOO_MANY)
-            instrumentation._network._note(_TOO_MANY)
-        return instrumentation
-    except Exception as error:
-        _warnings.once("cannot instrument a %s: %r", type(module).__name__, error)
-        return None
-
-
-def _caller_holding(module: Any) -> Any:
-    """In `model.forward(x)`, the first module to be called is only a part of the model."""
-    frame: Any = sys._getframe(4)  # the caller of `_call`
-    while frame and frame.f_code.co_varnames[:1] == ("self",):
-        caller = frame.f_locals.get("self")
-        if isinstance(caller, _Module) and any(each is module for each in caller.modules()):
-            module = caller
-        frame = frame.f_back
-    return module
+    return _adopter.adopt(module) if _adopter and not running else None, id(module)

@@ -20,6 +20,7 @@ from layerscope_protocol.attributes import GENERATE, PIPELINE, Key
 
 _request: ContextVar[Span | None] = ContextVar("layerscope request", default=None)
 _in_compiler = torch.compiler.is_dynamo_compiling
+_UNWATCHED = object()
 
 
 class Requests:
@@ -29,6 +30,8 @@ class Requests:
         self._client_for = client_for
         self._replaced: dict[tuple[type, str], tuple[Any, Any]] = {}
         """By class and name, the original method and ours."""
+        self._inherited: Any = _UNWATCHED
+        """The `__init_subclass__` that `Module` had, if any."""
 
     def watch_generate(self, kind: type) -> None:
         for base in kind.__mro__:
@@ -41,7 +44,9 @@ class Requests:
 
     def watch_every_module(self) -> None:
         """A model is first seen when its first module is called, by which time its first request has begun."""
-        inherited = torch.nn.Module.__dict__.get("__init_subclass__")
+        if self._inherited is not _UNWATCHED:
+            return
+        inherited = self._inherited = vars(torch.nn.Module).get("__init_subclass__")
 
         def on_subclass(kind: type, /, **keywords: Any) -> None:
             if inherited:
@@ -51,8 +56,17 @@ class Requests:
             self.watch_generate(kind)
 
         torch.nn.Module.__init_subclass__ = classmethod(on_subclass)
+        kinds: list[type] = [torch.nn.Module]
+        while kinds:
+            self.watch_generate(kind := kinds.pop())
+            kinds += type.__subclasses__(kind)
 
     def restore(self) -> None:
+        inherited, self._inherited = self._inherited, _UNWATCHED
+        if inherited is None:
+            del torch.nn.Module.__init_subclass__
+        elif inherited is not _UNWATCHED:
+            torch.nn.Module.__init_subclass__ = inherited
         while self._replaced:
             (kind, name), (original, ours) = self._replaced.popitem()
             if vars(kind).get(name) is ours:

@@ -23,13 +23,14 @@ _DEEPEST_CONTAINER = 3
 class ModuleLayer:
     """A module, known by its id, and its layer."""
 
-    __slots__ = ("children", "layer", "reference", "run", "seen")
+    __slots__ = ("children", "is_settled", "layer", "reference", "run", "seen")
 
     def __init__(self, layer: Layer) -> None:
         self.layer, self.run = layer, layer.run
         self.reference: weakref.ref[Any] | None = None
         self.children: list[ModuleLayer] = []
-        self.seen = False
+        self.seen = self.is_settled = False
+        """The second holds once nothing more is to be learnt from its calls."""
 
 
 def declare(model: Any, network: Network, depth: int | None, by_path: dict[str, ModuleLayer]) -> dict[int, ModuleLayer]:

@@ -44,8 +44,7 @@ def _percentage(text: str) -> float:
     help="Layers with less of the inference than this do not fail the check. By default, 1.",
 )
 @click.option("--relative", is_flag=True, help="Measure each layer against the median layer, for a noisy machine.")
-@click.option("--all", "everything", is_flag=True, help="Show every layer, not only the changed and the largest.")
-@selecting.flags_options(*selecting.SELECTING, "by")
+@selecting.flags_options(*selecting.SELECTING, "by", *selecting.SHOWING)
 @output_options("table", "json", "markdown")
 @selecting.from_option
 @store_option
@@ -55,7 +54,6 @@ def command(
     fail_above: float | None,
     min_share: float,
     relative: bool,
-    everything: bool,
     archive: Location | None,
     flags: selecting.Flags,
     format_: str,
@@ -92,9 +90,11 @@ def command(
     diff = compare(
         before, after, fail_above=fail_above, min_share=min_share, network=flags.network, relative=relative, by=flags.by
     )
-    diff.notes += notes
+    declared = [layer for run in (*before, *after) for layer in run.layers]
+    grouping.check(declared)
+    diff.notes += notes + grouping.caveats(declared)
     try:
-        write_answers([present(diff, everything=everything)], format_, output)
+        write_answers([present(diff, flags.showing())], format_, output)
     except BrokenPipeError:  # a reader that has seen enough must not turn a failed check into a pass
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     if diff.outcome == Outcome.UNDECIDED:

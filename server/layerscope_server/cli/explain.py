@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     "--slowest", type=click.IntRange(1, 100), default=3, metavar="N", help="Explain this many. By default, 3."
 )
 @click.option("--inference", type=int, metavar="NUMBER", help="Explain this one instead. A network's first is 1.")
-@selecting.flags_options(*selecting.SELECTING, "by")
+@selecting.flags_options(*selecting.SELECTING, "by", *selecting.SHOWING)
 @output_options("table", "json", "markdown")
 @selecting.from_option
 @store_option
@@ -47,4 +47,4 @@ def command(
     check_output(output, sources)
     with opened(sources) as snapshots:
         explanation = explain(flags.selection(snapshots), flags.grouping(), inference=inference, slowest=slowest)
-    write_answers([present(explanation)], format_, output)
+    write_answers([present(explanation, flags.showing())], format_, output)

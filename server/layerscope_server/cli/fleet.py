@@ -61,4 +61,4 @@ def command(
             engine=clickhouse,
             progress=progress,
         )
-    write_answers([present(report)], format_, output)
+    write_answers([present(report, flags.showing())], format_, output)

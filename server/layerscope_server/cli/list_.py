@@ -18,9 +18,10 @@ if TYPE_CHECKING:
 @click.command("list")
 @click.option("--format", "format_", type=click.Choice(["table", "json"]), default="table", show_default=True)
 @tag_option("Only recordings with this tag; may be repeated.", envvar=None)
+@click.option("--network", metavar="NAME", help="Only recordings with a network of this name.")
 @click.option("--host", help="Only recordings from this host.")
 @store_option
-def command(format_: str, tags: dict[str, str], host: str | None, store: "Store") -> None:
+def command(format_: str, tags: dict[str, str], network: str | None, host: str | None, store: "Store") -> None:
     """List the recordings, newest first."""
     import contextlib
     import json
@@ -37,6 +38,7 @@ def command(format_: str, tags: dict[str, str], host: str | None, store: "Store"
                 entries.append(_entry(recording, manifest))
             except InputError as error:
                 damaged.append(error)
+    entries = [entry for entry in entries if network is None or network in entry["networks"]]
     for problem in damaged:
         click.echo(f"warning: {text.printable(str(problem))}", err=True)
     if format_ == "json":
@@ -50,6 +52,8 @@ def command(format_: str, tags: dict[str, str], host: str | None, store: "Store"
 
 
 def _entry(recording: "Recording", manifest: "Manifest") -> dict[str, Any]:
+    from layerscope_server.store.networks import network_names
+
     parts = recording.parts()
     summary = parts[-1].summary() if parts and manifest.ending and not recording.unindexed(parts) else None
     before = base.summary() if (base := recording.base) else None  # summaries count from the stream's start
@@ -58,6 +62,7 @@ def _entry(recording: "Recording", manifest: "Manifest") -> dict[str, Any]:
         "started": manifest.started.isoformat(timespec="seconds"),
         "state": manifest.state,
         **{name: getattr(manifest, name) for name in ("process", "pid", "software", "peer", "host", "tags")},
+        "networks": network_names(recording),
         "inferences": summary and summary.inferences - (before.inferences if before else 0),
         "spans": summary and summary.spans - (before.spans if before else 0),
         "disk_bytes": recording.disk_size(),
@@ -68,15 +73,24 @@ def _print_table(entries: list[dict[str, Any]]) -> None:
     from layerscope_server.render.sections import Section, without_empty_columns
     from layerscope_server.render.table import TextConsole, print_rows
 
-    section = Section(
-        "", labels=["Id", "Started", "Host", "Process", "Tags", "State"], figures=["Inferences", "Spans", "Size"]
-    )
+    section = Section("", labels=["Id", "Started", "Host", "Process", "Networks", "Tags", "State"])
+    section.figures = ["Inferences", "Spans", "Size"]
+    section.needs = {"Spans": 0, "Size": 1, "Host": 2, "Inferences": 3, "Started": 4}
     for entry in entries:
         started = entry["started"][:16].replace("T", " ")
         tags = ",".join(f"{key}={value}" for key, value in entry["tags"].items())
         counts = ("" if entry[name] is None else f"{entry[name]:,}" for name in ("inferences", "spans"))
         labels = map(
-            text.printable, (entry["id"], started, entry["host"] or "", entry["process"], tags, entry["state"])
+            text.printable,
+            (
+                entry["id"],
+                started,
+                entry["host"] or "",
+                entry["process"],
+                text.a_few(entry["networks"], 2),
+                tags,
+                entry["state"],
+            ),
         )
         section.rows.append([*labels, *counts, text.size(entry["disk_bytes"])])
     print_rows(TextConsole(file=sys.stdout), without_empty_columns(section))

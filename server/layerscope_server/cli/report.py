@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
+from click.core import ParameterSource
 
 from layerscope_server.archive.location import Location
 from layerscope_server.cli import selecting
@@ -18,7 +19,7 @@ from layerscope_server.cli.options import (
 )
 from layerscope_server.cli.output import check_output, open_text, opened, progress_bar, write_answers
 from layerscope_server.cli.selecting import Flags
-from layerscope_server.sources.finding import find_sources
+from layerscope_server.sources.finding import find_sources, is_terms
 
 if TYPE_CHECKING:
     from layerscope_server.store.folder import Store
@@ -46,11 +47,13 @@ def command(
     give_way_to(*sources)
     check_output(output, sources)
     with opened(sources) as snapshots:
-        write_reports([snapshots], flags, format_, output)
+        write_reports([snapshots], flags, format_, output, source if is_terms(source) or source == "-" else None)
 
 
-def write_reports(each: "Sequence[Sequence[Snapshot]]", flags: Flags, format_: str, output: Path | None) -> None:
-    """One report on each set of recordings."""
+def write_reports(
+    each: "Sequence[Sequence[Snapshot]]", flags: Flags, format_: str, output: Path | None, source: str | None = None
+) -> None:
+    """One report on each set of recordings. `source` names them, where their ids would not do as well."""
     asked = [(flags.selection(sources), flags.exact(sources, format_)) for sources in each]
     if format_ == "html":
         from layerscope_server.viewer import offline
@@ -66,4 +69,17 @@ def write_reports(each: "Sequence[Sequence[Snapshot]]", flags: Flags, format_: s
         reports = [
             build_report(selection, flags.grouping(), exact=exact, progress=progress) for selection, exact in asked
         ]
-    write_answers(list(map(present, reports)), format_, output)
+    again = [*flags.arguments(), *_where_to_look()]
+    answers = [present(report, flags.showing(), [source or report.recording.id, *again]) for report in reports]
+    write_answers(answers, format_, output)
+
+
+def _where_to_look() -> list[str]:
+    """The store and the archive, if the command line named them."""
+    context = click.get_current_context()
+    named = (name for name in ("store", "archive") if context.get_parameter_source(name) == ParameterSource.COMMANDLINE)
+    values = {name: context.params[name] for name in named}
+    flags = [
+        ("--store", str(value.path)) if name == "store" else ("--from", str(value)) for name, value in values.items()
+    ]
+    return [text for flag in flags for text in flag]

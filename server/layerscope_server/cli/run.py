@@ -71,7 +71,7 @@ def command(
             loaded = Model(model, provider, threads, flags.warmup or 0, runs, client)
             loaded.run(loaded.make_inputs(dim, shape, files, say), progress)
             client.close(timeout=float("inf"))
-        recording = import_capture(store, capture)
+        recording = import_capture(store, capture, made_here=model.name)
     summarise(recording)
     with opened([recording]) as snapshots:
         write_reports([snapshots], flags, format_, output)

@@ -11,6 +11,7 @@ import click
 from layerscope_server.cli.options import archive_option, combined
 from layerscope_server.cli.service_options import Quantity
 from layerscope_server.query.conditions import Condition
+from layerscope_server.render.showing import Showing
 
 if TYPE_CHECKING:
     from layerscope_server.query.grouping import Grouping
@@ -41,6 +42,11 @@ class Flags:
     split: str | None = None
     by: str = "layer"
     percentiles: str | None = None
+    layer: tuple[str, ...] = ()
+    tree: bool = False
+    depth: int | None = None
+    top: int | None = None
+    all: bool = False
 
     def selection(self, sources: "Sequence[Snapshot]") -> "Selection":
         from layerscope_server.query.selection import Selection
@@ -64,7 +70,22 @@ class Flags:
     def grouping(self, keys: Sequence[str] = ()) -> "Grouping":
         from layerscope_server.query.grouping import Grouping
 
-        return Grouping(self.by, keys, self.split)
+        return Grouping(self.by, keys, self.split, self.layer, folds=not (self.all and (self.tree or self.depth)))
+
+    def showing(self) -> Showing:
+        return Showing(self.tree, self.depth, self.top, self.all)
+
+    def arguments(self) -> list[str]:
+        """Those that select the same inferences again."""
+        first, last = self.inferences
+        given = [
+            ("network", self.network),
+            ("warmup", self.warmup),
+            *((name, time and f"{time}ns") for name, time in (("since", self.since), ("until", self.until))),
+            ("inferences", first and f"{first}-{last or ''}"),
+            *(("where", condition) for condition in self.where),
+        ]
+        return [text for name, value in given if value for text in (f"--{name}", str(value))]
 
     def exact(self, sources: "Sequence[Snapshot]", format_: str) -> bool:
         """Whether percentiles are to be. A program that reads them gets no estimate unasked."""
@@ -102,15 +123,21 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     },
     "split": {"metavar": "KEY", "help": "Answer for each value of this attribute, or each range of values."},
     "by": {
-        "type": click.Choice(["layer", "op", "backend"]),
+        "type": click.Choice(["layer", "op", "backend", "block"]),
         "default": "layer",
-        "help": "Add up the layers of each operator or backend.",
+        "help": "Add up the layers of each operator, backend, or block such as h.*.mlp.",
     },
     "percentiles": {
         "type": click.Choice(["exact", "approximate"]),
         "help": "approximate is quick, and within 0.5%. By default, exact in JSON and CSV, and under 5 million spans.",
     },
+    "layer": {"metavar": "GLOB", "multiple": True, "help": "Only these layers, with what is in them. May be repeated."},
+    "tree": {"is_flag": True, "help": "Show the whole folded tree. With --all, twins are not folded."},
+    "depth": {"type": click.IntRange(1), "metavar": "N", "help": "Show this many levels of the tree."},
+    "top": {"type": click.IntRange(1), "metavar": "N", "help": "Rank the layers by self time, and show the first N."},
+    "all": {"is_flag": True, "help": "Rank the layers by self time, and show every one."},
 }
+SHOWING = ("layer", "tree", "depth", "top", "all")
 SELECTING = ("network", "warmup", "since", "until", "inferences", "where", "split")
 ALL = tuple(_OPTIONS)
 
@@ -124,6 +151,10 @@ def flags_options(*names: str) -> Callable[[Callable[..., Any]], Callable[..., A
             flags = Flags(**{name: given.pop(name) for name in names})
             if flags.until is not None and flags.until <= (flags.since or 0):
                 raise click.UsageError("--until must be later than --since.")
+            if flags.top and flags.all:
+                raise click.UsageError("Give --top or --all, and not both.")
+            if flags.by != "layer" and (flags.tree or flags.depth):
+                raise click.UsageError(f"--by {flags.by} gives a list, so it does not go with --tree or --depth.")
             return command(*arguments, flags=flags, **given)
 
         return combined(*(click.option(f"--{name}", **_OPTIONS[name]) for name in names))(with_flags)

@@ -37,7 +37,7 @@ _STEPS = {b"j": 1, b"\x1b[B": 1, b"\x1bOB": 1, b"k": -1, b"\x1b[A": -1, b"\x1bOA
     "--interval", type=click.FloatRange(0.1, 3600), default=1, metavar="SECONDS", help="Between screens. By default, 1."
 )
 @click.option("--once", is_flag=True, help="Print one screen, as it does where there is no terminal.")
-@selecting.flags_options("network", "by")
+@selecting.flags_options("network", "by", *selecting.SHOWING)
 @store_option
 def command(recordings: tuple[str, ...], interval: float, once: bool, flags: selecting.Flags, store: "Store") -> None:
     """Watch the live runtimes: rate, latency, hottest layers and loss.
@@ -59,7 +59,12 @@ def command(recordings: tuple[str, ...], interval: float, once: bool, flags: sel
     console, monitor = TextConsole(highlight=False), Monitor(store, chosen, give_way_to, terms)
     interactive = not once and sys.stdout.isatty() and not console.is_dumb_terminal
     screen = Screen(
-        monitor, flags.selection(()), flags.grouping(), ascii_only=console.options.ascii_only, interactive=interactive
+        monitor,
+        flags.selection(()),
+        flags.grouping(),
+        flags.showing(),
+        ascii_only=console.options.ascii_only,
+        interactive=interactive,
     )
     monitor.refresh(_READING_SECONDS)
     if interactive:

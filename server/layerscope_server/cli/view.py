@@ -29,7 +29,7 @@ _MOST_RECORDINGS = 200  # the chart reads every inference of each
 @click.argument("source", required=False, shell_complete=complete_recording)
 @click.option("--http", metavar="HOST:PORT", help=f"Where to serve. By default, {_DEFAULT_HTTP} or else a free port.")
 @click.option("--open/--no-open", "open_", default=None, help="Whether to open a browser. By default, from a terminal.")
-@selecting.flags_options(*selecting.ALL)
+@selecting.flags_options(*selecting.SELECTING, "by", "percentiles")
 @selecting.from_option
 @service_options.token_options
 @store_option

@@ -5,21 +5,22 @@ import random
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from layerscope_server.archive.storage import in_parallel
 from layerscope_server.diff.gate import judge
 from layerscope_server.diff.matching import Graph, match_layers, match_networks, unite
-from layerscope_server.diff.model import Change, Diff, NetworkDiff, Source, Unmatched, Verdict
-from layerscope_server.diff.runs import Measure, NetworkRun, Run, read_run
+from layerscope_server.diff.model import BlockChange, Change, Diff, NetworkDiff, Source, Unmatched, Verdict
+from layerscope_server.diff.runs import BlockKey, Measure, NetworkRun, Run, read_run
 from layerscope_server.query.conditions import Piece
 from layerscope_server.query.definitions import titles
 from layerscope_server.query.estimates import CONFIDENCE, FEWEST_RELATIVE, Estimate, Row, intervals, levelled
 from layerscope_server.query.grouping import Grouping
 from layerscope_server.query.selection import Selection
 from layerscope_server.query.splitting import implied_key, pieces_of
+from layerscope_server.query.tree import Block
 from layerscope_server.store.captures import Progress, no_progress
 from layerscope_server.store.snapshot import Snapshot
 
@@ -44,6 +45,9 @@ class _Side:
     inference: _Measures
     no_layer: _Measures
     layers: dict[tuple[int, bool], _Measures]
+    blocks: dict[BlockKey, _Measures]
+    tree: dict[BlockKey, Block]
+    """That of the run in which the most blocks ran."""
     disturbed: int
     chosen: bool
     """Whether the selection's network is this one."""
@@ -98,7 +102,7 @@ def compare(
         new=[Source(id=run.id, process=run.process, loss=run.loss, notes=run.notes) for run in new],
     )
     chosen = Selection((), network=network).networks([run.network_names for run in (*base, *new)])
-    tables, passed_over = [], []
+    tables, trees, passed_over = [], [], []
     for piece in dict.fromkeys(network.piece for run in (*base, *new) for network in run.networks):
         found = [[each for each in run.networks if each.piece == piece] for run in (*base, *new)]
         if all(each.is_minor for own in found for each in own):
@@ -109,6 +113,8 @@ def compare(
         )
         for result, rows in _pair_up(diff, before, after, piece):
             rows = [(change, row) for change, row in rows if any(row[0]) and any(row[1])]
+            trees.append([row for row in rows if isinstance(row[0], BlockChange)])
+            rows = rows[: len(rows) - len(trees[-1])]
             result.relative = relative and len(rows) >= FEWEST_RELATIVE + 2
             if result.relative:  # The whole inference comes first, and stays as it was measured.
                 changes, estimates = zip(*rows[1:], strict=True)
@@ -116,7 +122,7 @@ def compare(
             else:
                 tables.append(rows)
     tests = sum(map(len, tables))
-    for rows in filter(None, tables):
+    for rows in filter(None, tables + trees):  # The trees hold nothing that the layers do not, so they add no tests.
         for (change, _), (log, margin) in zip(rows, intervals([row for _, row in rows], tests), strict=True):
             ends = log, log - margin, min(log + margin, _WIDEST_LOG)
             change.change_percent, change.low_percent, change.high_percent = (100 * math.expm1(x) for x in ends)
@@ -197,6 +203,7 @@ def _side(everything: list[NetworkRun], chosen: bool) -> _Side:
             if (key := (place[index], device)) not in layers:
                 layers[key] = [None] * len(runs)
             layers[key][number] = measure
+    keys = {key for run in runs for key in run.blocks}
     return _Side(
         Graph(runs[0].graph.name, nodes),
         titles([node.name for node in nodes]),
@@ -204,6 +211,8 @@ def _side(everything: list[NetworkRun], chosen: bool) -> _Side:
         [run.inference for run in runs],
         [run.no_layer for run in runs],
         layers,
+        {key: [run.blocks[key][1] if key in run.blocks else None for run in runs] for key in keys},
+        {key: block for key, (block, _) in max((run.blocks for run in runs), key=len).items()},
         len(everything) - len(runs),
         chosen,
     )
@@ -213,8 +222,9 @@ def _lay_out(base: _Side, new: _Side) -> tuple[NetworkDiff, list[_Row]]:
     """All of a network's comparison but the intervals, and the rows that need them."""
     rows: list[_Row] = []
 
-    def change(name: str, before: _Measures, after: _Measures) -> Change:
-        made = Change(
+    def change(name: str, before: _Measures, after: _Measures, kind: type[Change] = Change, **more: Any) -> Any:
+        made = kind(
+            **more,
             network=new.graph.name,
             name=name,
             title=name,
@@ -251,6 +261,10 @@ def _lay_out(base: _Side, new: _Side) -> tuple[NetworkDiff, list[_Row]]:
             result.moved.append(result.layers[-max(len(clocks), 1)])
     if any(base.no_layer) and any(new.no_layer):
         result.no_layer = change("(no layer)", base.no_layer, new.no_layer)
+    for key, block in new.tree.items():
+        place = {"op": block.op, "depth": block.depth, "twins": len(block.members)}
+        result.tree.append(change(block.name, base.blocks.get(key, []), new.blocks[key], BlockChange, **place))
+        result.tree[-1].title = block.label
     result.added, result.removed = _unmatched(new, set(partners)), _unmatched(base, set(partners.values()))
     return result, rows
 

@@ -49,6 +49,14 @@ class Change:
 
 
 @dataclass(slots=True, kw_only=True)
+class BlockChange(Change):
+    """Of a block of the folded tree, with all that is in it. Its title is its label. It is no part of the check."""
+
+    depth: int
+    twins: int
+
+
+@dataclass(slots=True, kw_only=True)
 class Unmatched:
     """A layer that only one side has."""
 
@@ -77,6 +85,8 @@ class NetworkDiff:
     inference: Change
     no_layer: Change | None = None
     layers: list[Change] = field(default_factory=list)
+    tree: list[BlockChange] = field(default_factory=list)
+    """The new side's, in the order of a walk. It is empty if the layers neither nest nor repeat."""
     added: list[Unmatched] = field(default_factory=list)
     removed: list[Unmatched] = field(default_factory=list)
     moved: list[Change] = field(default_factory=list)

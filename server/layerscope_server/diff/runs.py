@@ -1,7 +1,8 @@
 """A recording, reduced to the few numbers for each layer that a comparison needs."""
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -11,12 +12,14 @@ from layerscope_server.diff.matching import Graph, Node
 from layerscope_server.query.caveats import Loss, about_the_stream
 from layerscope_server.query.conditions import Piece
 from layerscope_server.query.database import Database
+from layerscope_server.query.definitions import DeclaredLayer
 from layerscope_server.query.durations import Array
 from layerscope_server.query.estimates import FEWEST, Estimate, estimate, slowness
 from layerscope_server.query.grouping import NO_GROUP, Grouping
 from layerscope_server.query.inferences import InferenceSeries, counted_indexes, groups, read_series, selected_indexes
 from layerscope_server.query.recording import OpenRecording, open_recording
 from layerscope_server.query.selection import Selection
+from layerscope_server.query.tree import Block
 from layerscope_server.query.views import EXECUTION, NAMED, guests_in
 from layerscope_server.sources.terms import date_of_part
 from layerscope_server.store.snapshot import Snapshot
@@ -55,6 +58,10 @@ class Measure(NamedTuple):
     """With the machine's changes of speed, from one inference to the next, divided out."""
 
 
+BlockKey = tuple[str, str | None, int]
+"""A block's name and operator, and how many such come before it."""
+
+
 @dataclass(frozen=True, slots=True)
 class NetworkRun:
     """One network in one recording."""
@@ -66,6 +73,7 @@ class NetworkRun:
     no_layer: Measure | None = None
     layers: dict[tuple[int, bool], Measure] = field(default_factory=dict)
     """By the node's index, and whether it is device time."""
+    blocks: dict[BlockKey, tuple[Block, Measure]] = field(default_factory=dict)
     piece: Piece | None = None
     """If it is only some of the network's inferences."""
     is_minor: bool = False
@@ -84,6 +92,7 @@ class Run:
     network_names: Mapping[int, str]
     fingerprint: tuple[int, ...] = ()
     """The same for two copies of one recording, whatever their names."""
+    layers: Sequence[DeclaredLayer] = ()
 
 
 def read_run(selection: Selection, grouping: Grouping, pieces: Sequence[Piece] = ()) -> Run:
@@ -119,7 +128,8 @@ def read_run(selection: Selection, grouping: Grouping, pieces: Sequence[Piece] =
         zlib.crc32(series.starts[used].tobytes() + series.durations[used].tobytes())
         for series, used in zip(everything, usable, strict=True)
     )
-    return Run(_title(snapshot), snapshot.manifest.process, networks, loss, notes, names, fingerprint)
+    layers = [layer for series in whole_networks for layer in series.layers]
+    return Run(_title(snapshot), snapshot.manifest.process, networks, loss, notes, names, fingerprint, layers)
 
 
 def _divided(
@@ -204,7 +214,7 @@ class _Nodes(NamedTuple):
     """The node that the time of each id goes to."""
 
 
-def _layer_nodes(series: InferenceSeries, times: _Times) -> _Nodes:
+def _layer_nodes(series: InferenceSeries, times: _Times, chosen: set[int]) -> _Nodes:
     # Kernels' names are generated, and change with the build, so their time goes to the layer that launched them.
     kernels = {
         layer.id: layer.parent
@@ -212,7 +222,7 @@ def _layer_nodes(series: InferenceSeries, times: _Times) -> _Nodes:
         if layer.parent is not None and (layer.parent, False) in times
         if (layer.id, True) in times and (layer.id, False) not in times
     }
-    layers = [layer for layer in series.layers if layer.id not in kernels]
+    layers = [layer for layer in series.layers if layer.id not in kernels and layer.id in chosen]
     index = {layer.id: number for number, layer in enumerate(layers)}
     nodes = [
         Node(
@@ -223,13 +233,13 @@ def _layer_nodes(series: InferenceSeries, times: _Times) -> _Nodes:
         )
         for layer in layers
     ]
-    index |= {kernel: index[parent] for kernel, parent in kernels.items()}
+    index |= {kernel: index[parent] for kernel, parent in kernels.items() if parent in index}
     return _Nodes(nodes, [layer.backend for layer in layers], index)
 
 
-def _group_nodes(series: InferenceSeries, grouping: Grouping) -> _Nodes:
+def _group_nodes(series: InferenceSeries, grouping: Grouping, chosen: set[int]) -> _Nodes:
     """Each group is its own operator, so that one which is gone is not taken for another that was renamed."""
-    names = {id_: name or NO_GROUP for id_, name in grouping.groups(series.layers).items()}
+    names = {id_: name or NO_GROUP for id_, name in grouping.groups(series.layers).items() if id_ in chosen}
     numbers = {name: number for number, name in enumerate(sorted(set(names.values())))}
     index = {id_: numbers[name] for id_, name in names.items()}
     return _Nodes([Node(name, name) for name in numbers], [None] * len(numbers), index)
@@ -245,8 +255,9 @@ def network_run(
 ) -> NetworkRun:
     """`counted` and `sample` are indexes in the series. `others` stand for named spans and networks, by id."""
     inference, durations = Measure(len(counted), estimate(series.durations[counted]), 1.0), series.durations[sample]
-    nodes, backends, index = _layer_nodes(series, times) if grouping.by == "layer" else _group_nodes(series, grouping)
-    met = {id_: others[id_] for id_, _ in times if id_ in others}
+    chosen, by_layer = grouping.chosen(series.layers), grouping.by == "layer"
+    nodes, backends, index = _layer_nodes(series, times, chosen) if by_layer else _group_nodes(series, grouping, chosen)
+    met = {id_: others[id_] for id_, _ in times if id_ in others and not grouping.layers}
     numbers = {node: number for number, node in enumerate(sorted(set(met.values())), len(nodes))}
     index |= {id_: numbers[node] for id_, node in met.items()}
     nodes += numbers
@@ -275,9 +286,22 @@ def network_run(
         Graph(series.name, tuple(nodes)),
         backends,
         inference,
-        measure(np.arange(len(outside)), outside.clip(0)) if pieces else None,
+        measure(np.arange(len(outside)), outside.clip(0)) if pieces and not grouping.layers else None,
         {key: measure(*row, device=key[1]) for key, row in rows.items()},
+        {key: (block, measure(*row)) for key, block, row in (_blocks(series, times, grouping) if by_layer else ())},
     )
+
+
+def _blocks(
+    series: InferenceSeries, times: _Times, grouping: Grouping
+) -> Iterator[tuple[BlockKey, Block, tuple[Array, Array]]]:
+    """Each with the host's time in it, in the inferences that it ran in."""
+    tree = grouping.tree(series.layers, {id_ for id_, device in times if not device})
+    seen = Counter[tuple[str, str | None]]()
+    for block in () if tree.is_flat else tree.blocks:
+        inside = (layer for member in block.members for layer in tree.layers[member.start : member.end])
+        yield (block.name, block.op, seen[block.name, block.op]), block, _added([times[x.id, False] for x in inside])
+        seen[block.name, block.op] += 1
 
 
 def _added(parts: list[tuple[Array, Array]]) -> tuple[Array, Array]:

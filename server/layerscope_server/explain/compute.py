@@ -2,13 +2,22 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from layerscope_server.errors import InputError
 from layerscope_server.explain.course import Course
 from layerscope_server.explain.evidence import answer
-from layerscope_server.explain.model import Evidence, Explanation, Inference, NetworkExplanation, Pattern
+from layerscope_server.explain.model import (
+    MAIN_CAUSE,
+    BlockCause,
+    Evidence,
+    Explanation,
+    Inference,
+    NetworkExplanation,
+    Pattern,
+)
 from layerscope_server.explain.shifts import SHORTEST
 from layerscope_server.query import caveats
 from layerscope_server.query.grouping import BY_LAYER, Grouping
@@ -24,7 +33,6 @@ from layerscope_server.text import each_once, plural
 _MOST_RECORDINGS = 10
 # The inferences that stand for the usual. There are fewer if they would hold more spans than this in all.
 _MOST_USUAL, _FEWEST_USUAL, _MOST_SPANS = 51, 5, 100_000
-_MAIN_CAUSE = 0.25
 
 
 def explain(
@@ -37,6 +45,8 @@ def explain(
     sources = _worth_reading(selection, max(slowest, _MOST_RECORDINGS))
     with contextlib.ExitStack() as stack:
         recordings = [stack.enter_context(open_recording(each)) for each in sources]
+        declared = [x for each in recordings for x in each.definitions.layers.values() if x.network is not None]
+        grouping.check(declared)
         networks, courses = [], []
         for piece in pieces_of(selection.of(*sources), grouping.split) if grouping.split and not inference else [None]:
             own = _courses(selection.within(piece) if piece else selection, recordings)
@@ -47,7 +57,7 @@ def explain(
             courses += own
         loss = caveats.Loss.of(sources, sum(each.unknown_executions() for each in recordings))
     shown = [course for course in courses if inference is None or course.index_of(inference) is not None]
-    notes = caveats.of_each(sources, lambda snapshot: _notes(selection, snapshot, shown))
+    notes = caveats.of_each(sources, lambda snapshot: _notes(selection, snapshot, shown)) + grouping.caveats(declared)
     if others := len(selection.sources) - len(sources):
         notes.append(f"These are the {len(sources)} recordings with the slowest inferences. Not read: {others:,} more.")
     return Explanation(
@@ -163,7 +173,19 @@ def _notes(selection: Selection, snapshot: Snapshot, courses: list[Course]) -> I
 
 def _conclusions(evidence: Evidence) -> Iterator[str]:
     yield from (reason.text for reason in evidence.reasons)
-    if main := [cause for cause in evidence.causes if cause.share >= _MAIN_CAUSE]:
+    if main := [cause for cause in evidence.causes if cause.share >= MAIN_CAUSE]:
         yield f"Of the difference, {' and '.join(f'{cause.share:.0%} is in {cause.title}' for cause in main)}."
+    elif blocks := _main_blocks(evidence.tree):
+        yield f"Of the difference, {' and '.join(f'{block.share:.0%} is in {block.name}' for block in blocks)}."
     elif evidence.causes and not (isinstance(evidence, Inference) and evidence.pattern == Pattern.WORK):
         yield "The difference is spread widely: no one part has a quarter of it."
+
+
+def _main_blocks(tree: list[BlockCause]) -> list[BlockCause]:
+    """The innermost that have much of the excess. A model that holds all the rest says nothing."""
+    main = [block for block in tree if block.share >= MAIN_CAUSE]
+    innermost = [
+        block for block, after in itertools.zip_longest(main, main[1:]) if not after or after.depth <= block.depth
+    ]
+    has_one_root = sum(not block.depth for block in tree) == 1
+    return [block for block in innermost if block.depth or block.twins > 1 or not has_one_root]

@@ -41,7 +41,7 @@ def answer(recording: OpenRecording, grouping: Grouping, questions: list[Questio
     counters = Counters(database, since, since + lengths)
     for series, subjects, usual, excess, evidence, wants_reasons in questions:
         ours, theirs = (np.searchsorted(ids, series.ids[indexes]) for indexes in (subjects, usual))
-        evidence.causes = parts.causes(ours, theirs, excess)
+        evidence.causes, evidence.tree = parts.causes(series, ours, theirs, excess)
         evidence.meanwhile = meanwhile.activities(ours, theirs, excess)
         evidence.counters = list(counters.readings(ours, theirs))
         if wants_reasons:

@@ -5,6 +5,9 @@ from enum import StrEnum
 
 from layerscope_server.query.caveats import Loss
 
+MAIN_CAUSE = 0.25
+"""The share of an excess from which a part is named for it."""
+
 
 class Pattern(StrEnum):
     """How a slow inference stands among those around it."""
@@ -32,6 +35,20 @@ class Cause:
     excess_ns: int
     share: float
     """Of the whole excess."""
+
+
+@dataclass(slots=True, kw_only=True)
+class BlockCause:
+    """A block of the folded tree, with all that is in it."""
+
+    name: str
+    label: str
+    depth: int
+    twins: int
+    time_ns: int
+    usual_ns: int
+    excess_ns: int
+    share: float
 
 
 @dataclass(slots=True, kw_only=True)
@@ -81,6 +98,8 @@ class Evidence:
     text: str = ""
     reasons: list[Reason] = field(default_factory=list)
     causes: list[Cause] = field(default_factory=list)
+    tree: list[BlockCause] = field(default_factory=list)
+    """In the order of a walk. It is empty if the layers neither nest nor repeat."""
     meanwhile: list[Activity] = field(default_factory=list)
     counters: list[Reading] = field(default_factory=list)
 

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from layerscope_server.explain.model import Cause
+from layerscope_server.explain.model import BlockCause, Cause
 from layerscope_server.explain.names import Names
 from layerscope_server.query.durations import Array
 from layerscope_server.query.grouping import NO_GROUP, Grouping
-from layerscope_server.query.inferences import groups
+from layerscope_server.query.inferences import InferenceSeries, groups
 from layerscope_server.query.recording import OpenRecording
 from layerscope_server.query.views import EXECUTION, NAMED, guests_in
 
@@ -56,12 +56,15 @@ class Parts:
         database.keep("picked_spans", "FROM spans SEMI JOIN picked USING (inference)")
         database.keep("inside", _INSIDE)
         self._found, self._names, self._by = database.columns(_PARTS), names, grouping.by
+        self._grouping = grouping
+        layers = [each for each in recording.definitions.layers.values() if each.network is not None]
+        if grouping.layers:
+            kept = (self._found["part"] != _GAP) & np.isin(self._found["layer"], list(grouping.chosen(layers)))
+            self._found = {name: column[kept] for name, column in self._found.items()}
         self._rows = dict(groups(self._found["place"]))
         self._group_names: dict[int, str] = {}
         if grouping.by != "layer":
-            self._merge(
-                grouping.groups(each for each in recording.definitions.layers.values() if each.network is not None)
-            )
+            self._merge(grouping.groups(layers))
 
     def _merge(self, group_of: dict[int, str | None]) -> None:
         """Layers take their group's id, and all gaps become one."""
@@ -72,16 +75,18 @@ class Parts:
         found["layer"] = np.where(found["part"] == _GAP, _EDGE, grouped)
         found["earlier"] = np.full(len(layers), _EDGE)
 
-    def causes(self, ours: Array, theirs: Array, excess: int) -> list[Cause]:
-        """The parts whose median grew most, from the places `theirs` to the places `ours`."""
+    def causes(
+        self, series: InferenceSeries, ours: Array, theirs: Array, excess: int
+    ) -> tuple[list[Cause], list[BlockCause]]:
+        """The parts whose median grew most, from the places `theirs` to the places `ours`, and the whole tree."""
         slow, usual = ([self._rows[at] for at in places.tolist() if at in self._rows] for places in (ours, theirs))
         if not slow or not usual or not excess:
-            return []
+            return [], []
         table, examples = self._table(slow + usual)
         times, usual_times = (np.median(half, axis=0).round() for half in np.split(table, [len(slow)]))
         shares = (times - usual_times) / excess
         least = min(_LEAST_CAUSE, shares.max() / 2)  # among hundreds of layers, none may have much
-        return [
+        causes = [
             Cause(
                 **self._about(examples[column]),
                 time_ns=int(times[column]),
@@ -91,6 +96,25 @@ class Parts:
             )
             for column in np.argsort(-shares, kind="stable")[:_MOST_CAUSES]
             if shares[column] >= least and shares[column] > 0
+        ]
+        on_host = self._found["part"][examples] == _HOST
+        ids = self._found["layer"][examples][on_host].tolist()
+        tree = self._grouping.tree(series.layers, ids)
+        if self._by != "layer" or tree.is_flat:
+            return causes, []
+        totals = (tree.totals(dict(zip(ids, each[on_host].tolist(), strict=True))) for each in (times, usual_times))
+        return causes, [
+            BlockCause(
+                name=block.name,
+                label=block.label,
+                depth=block.depth,
+                twins=len(block.members),
+                time_ns=int(took),
+                usual_ns=int(usually),
+                excess_ns=int(took - usually),
+                share=(took - usually) / excess,
+            )
+            for block, took, usually in zip(tree.blocks, *totals, strict=True)
         ]
 
     def _table(self, inferences: list[slice]) -> tuple[Array, Array]:

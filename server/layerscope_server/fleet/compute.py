@@ -39,7 +39,11 @@ def build_fleet_report(
     def measured_for(narrowed: Selection, apart: Grouping = grouping) -> Measurements:
         return measure(narrowed, apart, exact=exact, engine=engine, fleet=structures, progress=progress)
 
-    measured, notes = measured_for(selection), []
+    measured = measured_for(selection)
+    distinct = {id_: each.common for cohort in measured.cohorts for id_, each in cohort.networks.items()}
+    declared = [layer for network in distinct.values() for layer in network.layers]
+    grouping.check(declared)
+    notes = grouping.caveats(declared)
     if grouping.split:  # It is one more key, whose cohorts are of inferences and not of recordings.
         networks = []
         for piece in pieces_of(selection, grouping.split):

@@ -4,9 +4,10 @@ import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 
-from layerscope_server.fleet.culprits import culprit, median_self_times
+from layerscope_server.fleet.culprits import culprit
 from layerscope_server.fleet.model import Network, Outlier
 from layerscope_server.query.measurements import MeasuredNetwork, Measurements
+from layerscope_server.report.model import median_self_times
 
 LEAST_DEVICES = 3
 LEAST_INFERENCES = 3  # with fewer, a cold first one could be the median

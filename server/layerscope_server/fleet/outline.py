@@ -8,30 +8,35 @@ from collections import Counter
 from collections.abc import Iterator
 
 from layerscope_server.fleet import rows as csv_rows
-from layerscope_server.fleet.culprits import culprit, median_self_times
+from layerscope_server.fleet.culprits import culprit
 from layerscope_server.fleet.model import Group, Network, Report
 from layerscope_server.query.durations import Times
+from layerscope_server.query.tree import with_insides
 from layerscope_server.render.answer import Answer
-from layerscope_server.render.sections import Cell, Section, closing
+from layerscope_server.render.sections import Cell, Section, closing, with_the_rest
+from layerscope_server.render.showing import SCREEN, Outline, Showing
 from layerscope_server.report import outline as single
-from layerscope_server.report.model import ranking, weight
+from layerscope_server.report.model import median_self_times, ranking, weight
+from layerscope_server.report.tables import add_layers
 from layerscope_server.text import duration, plural, printable, signed
 
 _MOST_COLUMNS, _MOST_OUTLIERS, _MOST_NOTES = 8, 20, 20  # JSON has them all
+_MOST_ROWS = 24  # of layers, with no flags
 _NONE = "(none)"
 
 
-def present(report: Report) -> Answer:
+def present(report: Report, showing: Showing = SCREEN) -> Answer:
     return Answer(
         report,
-        functools.partial(_sections, report),
+        functools.partial(_sections, report, showing),
         columns=csv_rows.columns(report),
         rows=functools.partial(csv_rows.rows, report),
         asides=([f"Loss: {report.loss}"] if report.loss.count else []) + report.notes,
+        narrow=not showing.everything and not report.group_by,
     )
 
 
-def _sections(report: Report) -> Iterator[Section]:
+def _sections(report: Report, showing: Showing) -> Iterator[Section]:
     spans = sum(recording.spans for recording in report.recordings)
     facts = [f"{plural(len(report.recordings), 'recording')} from {plural(report.devices, 'device')}"]
     facts += [plural(spans, "span"), report.selection, *report.conditions]
@@ -46,9 +51,9 @@ def _sections(report: Report) -> Iterator[Section]:
                 yield single.generation_section(_within(title, network.group), network.generation)
         if len(own) > 1:
             yield _cohorts(title, own)
-            yield _side_by_side(own, report.by)
+            yield _side_by_side(own, report.by, showing)
         else:
-            yield from _whole(title, own[0], report.by)
+            yield from _whole(title, own[0], report.by, showing)
         yield from _outliers(title, own)
     undescribed = [
         (_within(kind, own.group), getattr(own, kind))
@@ -67,9 +72,8 @@ def _within(name: str, group: Group) -> str:
     return f"{name} ({terms})" if terms else name
 
 
-def _whole(title: str, network: Network, by: str) -> Iterator[Section]:
-    section, inferences = single.network_section(network, by), network.inferences
-    section.title = _within(title, network.group)
+def _whole(title: str, network: Network, by: str, showing: Showing) -> Iterator[Section]:
+    section, inferences = Section(_within(title, network.group)), network.inferences
     section.lines = [
         f"{plural(inferences.count, 'inference')} in {plural(network.recordings, 'recording')} "
         f"from {plural(network.devices, 'device')}" + (f", {inferences.failed:,} failed" if inferences.failed else ""),
@@ -79,8 +83,7 @@ def _whole(title: str, network: Network, by: str) -> Iterator[Section]:
         times = {"p50": inferences.p50_ns, "p99": inferences.p99_ns, "max": inferences.max_ns}
         times |= {"mean of the first": inferences.first_ns, "mean load": network.load_ns}
         section.lines.insert(1, ", ".join(f"{name} {duration(time)}" for name, time in times.items() if time))
-    section.rows = [[cell if isinstance(cell, str) else f"{cell:.1%}" for cell in row] for row in section.rows]
-    yield section
+    yield add_layers(section, network, by, showing, most=_MOST_ROWS)
     if network.findings:
         yield Section("Findings", [finding.text for finding in network.findings])
 
@@ -110,9 +113,14 @@ def _change(before: Network, after: Network) -> list[Cell]:
     return [f"{whole:+.1%}", "" if layer is None else f"{after.titles()[layer]} {signed(change)}"]
 
 
-def _side_by_side(networks: list[Network], by: str) -> Section:
+def _side_by_side(networks: list[Network], by: str, showing: Showing) -> Section:
     if len(networks) > _MOST_COLUMNS:
         return Section("", [f"Layers are shown for {_MOST_COLUMNS} groups at most; CSV and JSON have them for all."])
+    headings = [printable(" ".join(value or _NONE for value in network.group.values())) for network in networks]
+    room = _MOST_ROWS if showing.fits_a_screen else showing.top and showing.top + 1
+    if by == "layer" and not showing.is_ranking and any(network.is_nested for network in networks):
+        rows = _trees_side_by_side(networks, room, showing.depth)
+        return Section("", labels=["Layer, mean total in an inference"], figures=headings, rows=rows)
     weights, columns = Counter[object](), []
     names: dict[object, str] = dict(networks[0].titles().items())
     for network in networks:
@@ -125,15 +133,27 @@ def _side_by_side(networks: list[Network], by: str) -> Section:
                 column[name], names[name] = weight(group) // max(network.inferences.with_layers, 1), name
                 weights[name] += weight(group)
         columns.append(column)
-    return Section(
-        "",
-        labels=["Layer, p50" if by == "layer" else f"{by.capitalize()}, mean in an inference"],
-        figures=[printable(" ".join(value or _NONE for value in network.group.values())) for network in networks],
-        rows=[
-            [names[key], *(duration(column[key]) if key in column else "" for column in columns)]
-            for key, _ in weights.most_common()
-        ],
-    )
+    rows = [
+        [names[key], *(duration(column[key]) if key in column else "" for column in columns)]
+        for key, _ in weights.most_common()
+    ]
+    label = "Layer, p50" if by == "layer" else f"{by.capitalize()}, mean in an inference"
+    return Section("", labels=[label], figures=headings, rows=with_the_rest(rows)(room))
+
+
+def _trees_side_by_side(networks: list[Network], room: int | None, depth: int | None) -> list[list[Cell]]:
+    """In the tree of the cohort in which the most layers ran."""
+    tree = max((network.tree for network in networks), key=lambda own: sum(len(branch.layers) for branch in own))
+    depths, columns = [branch.depth for branch in tree], []
+    for network in networks:
+        count = max(network.inferences.with_layers, 1)
+        means = {layer.id: layer.self_ns / count for layer in network.layers if not layer.kernel}
+        columns.append(with_insides(depths, [sum(means.get(id_, 0) for id_ in branch.layers) for branch in tree]))
+    rows: list[list[Cell]] = []
+    for line in Outline(depths, list(map(sum, zip(*columns, strict=True)))).lines(room, depth):
+        times, first = (sum(column[place] for place in line.places) for column in columns), tree[line.places[0]]
+        rows.append([line.title(first.label, first.twins), *(duration(time) if time else "" for time in times)])
+    return rows
 
 
 def _outliers(title: str, networks: list[Network]) -> Iterator[Section]:

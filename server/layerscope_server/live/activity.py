@@ -11,6 +11,7 @@ from layerscope_server.query.definitions import Definitions
 from layerscope_server.query.grouping import NO_GROUP, Grouping
 from layerscope_server.query.inferences import percentile
 from layerscope_server.query.recording import self_times
+from layerscope_server.query.tree import Tree
 from layerscope_server.timeline.codes import SpanKind
 
 WINDOW_NS = 10 * 10**9
@@ -44,6 +45,7 @@ class Hot(NamedTuple):
     self_ns: int
     share: float | None
     """Of the self time on the host of all that is listed."""
+    layer: int | None = None
 
 
 @dataclass(slots=True)
@@ -53,6 +55,8 @@ class Heat:
     layers: list[Hot] = field(default_factory=list)
     covers_ns: int = 0
     until_ns: int = 0
+    tree: Tree | None = None
+    """Of the layers that ran on the host, unless they are grouped, or neither nest nor repeat."""
 
 
 class Activity:
@@ -105,7 +109,10 @@ class Activity:
         spans = _joined(pieces)
         until = int(spans["end"].max())
         spans = _rows(spans, until - spans["end"] < WINDOW_NS)
-        return Heat(_ranked(spans, labels), until - int((spans["end"] - spans["duration"]).min()), until)
+        rows, layers = _ranked(spans, labels), definitions.layers_of(network)
+        tree = grouping.tree(layers, {row.layer for row in rows if row.layer is not None and not row.device_time})
+        is_folded = grouping.by == "layer" and not tree.is_flat
+        return Heat(rows, until - int((spans["end"] - spans["duration"]).min()), until, tree if is_folded else None)
 
 
 def _keep(kept: dict[int, Columns], networks: Any, wanted: Any, spans: Columns) -> None:
@@ -143,9 +150,11 @@ class _Label(NamedTuple):
 def _labels(definitions: Definitions, grouping: Grouping) -> dict[int, _Label]:
     """By the id that a span has for its layer."""
     labels = {id_: _Label(layer.name, layer.op, layer.backend, id_) for id_, layer in definitions.layers.items()}
+    layers = [layer for layer in definitions.layers.values() if layer.network is not None]
     if grouping.by != "layer":
-        groups = grouping.groups(layer for layer in definitions.layers.values() if layer.network is not None)
-        labels |= {id_: _Label(name or NO_GROUP) for id_, name in groups.items()}
+        labels |= {id_: _Label(name or NO_GROUP) for id_, name in grouping.groups(layers).items()}
+    chosen = grouping.chosen(layers)
+    labels |= {layer.id: _Label("(other layers)") for layer in layers if layer.id not in chosen}
     return labels | {workload: labels[layer] for workload, layer in definitions.adoptions.items() if layer in labels}
 
 
@@ -163,6 +172,15 @@ def _ranked(spans: Columns, labels: dict[int, _Label]) -> list[Hot]:
             self_ns[key] += round(total)
     whole = sum(time for (_, device), time in self_ns.items() if not device) or 1
     return [
-        Hot(label.name, label.op, label.backend, device, runs[label, device], time, None if device else time / whole)
+        Hot(
+            label.name,
+            label.op,
+            label.backend,
+            device,
+            runs[label, device],
+            time,
+            None if device else time / whole,
+            label.layer,
+        )
         for (label, device), time in self_ns.most_common()
     ]

@@ -14,6 +14,9 @@ from layerscope_server.live.monitor import Monitor, Runtime
 from layerscope_server.query.caveats import Loss, warnings
 from layerscope_server.query.grouping import BY_LAYER, Grouping
 from layerscope_server.query.selection import Selection
+from layerscope_server.query.tree import Tree
+from layerscope_server.render.showing import SCREEN, Outline, Showing, in_ascii
+from layerscope_server.render.table import shortened
 from layerscope_server.text import duration, plural, printable
 
 Key = tuple[str, int]
@@ -23,6 +26,7 @@ _GAP = 2
 _NAME, _SHORT_LAYER, _SHORT_NAME = 60, 36, 14
 _FEWEST_POINTS, _MOST_POINTS = 8, 60
 _BAR = 10
+_FLAT_ROWS, _TREE_ROWS, _MOST_OTHERS = 10, 16, 3
 _EVERYTHING = Selection(())
 
 
@@ -43,12 +47,14 @@ class Screen:
         monitor: Monitor,
         selection: Selection = _EVERYTHING,
         grouping: Grouping = BY_LAYER,
+        showing: Showing = SCREEN,
         *,
         ascii_only: bool,
         interactive: bool,
     ) -> None:
         self._monitor, self._selection, self._grouping, self._interactive = monitor, selection, grouping, interactive
         self._levels, self._block, self._cut = ("_.-=+*#", "#", "~") if ascii_only else ("▁▂▃▄▅▆▇█", "█", "…")
+        self._showing = showing
         self._chosen: Key | None = None
 
     def _rows(self) -> tuple[dict[Key, tuple[Runtime, str]], int]:
@@ -68,7 +74,7 @@ class Screen:
         self._chosen = list(rows)[min(max(position + step, 0), len(rows) - 1)] if rows else None
 
     def lines(self, width: int, height: int | None) -> list[Text]:
-        """With no `height`, every row is shown, and the ten hottest layers of each."""
+        """With no `height`, every row is shown, and the hottest layers of each."""
         rows, position = self._rows()
         keys, lines = list(rows), [self._title(width)]
         if not keys:
@@ -79,13 +85,14 @@ class Screen:
         elif height is None:
             lines += self._overview(rows, None, width)
             for key in keys:
-                lines += [Text(), *self._detail(*rows[key], key[1], width, 10)]
+                lines += [Text(), *self._detail(*rows[key], key[1], width, None)]
         else:
             room = max(1, (height - 4) // 2)
             first = position // room * room
             lines += self._overview({key: rows[key] for key in keys[first : first + room]}, keys[position], width)
             more = f"  rows {first + 1} to {min(first + room, len(keys))} of {len(keys)}" * (len(keys) > room)
-            lines += [Text(more, "dim"), *self._detail(*rows[keys[position]], keys[position][1], width, height)]
+            lines.append(Text(more, "dim"))
+            lines += self._detail(*rows[keys[position]], keys[position][1], width, height - len(lines))
         for line in lines:
             line.rstrip()
             if height is not None and line.cell_len > width:
@@ -134,24 +141,53 @@ class Screen:
         top, levels = max(*values, 2 * statistics.median(values), 1), len(self._levels)
         return "".join(" " if v is None else self._levels[min(int(v / top * levels), levels - 1)] for v in pace.history)
 
-    def _detail(self, runtime: Runtime, name: str, network: int, width: int, most: int) -> Iterator[Text]:
+    def _detail(self, runtime: Runtime, name: str, network: int, width: int, height: int | None) -> Iterator[Text]:
         now = runtime.now_ns
         total = plural(runtime.follower.indexer.summary.inferences, "inference")
         title = printable(": ".join(filter(None, (runtime.manifest.process, name))))
         about = f"  {runtime.recording.id}, pid {runtime.manifest.pid}, {total} in all"
         yield Text.assemble((self._fit(title, max(_SHORT_NAME, width - len(about))), "bold"), (about, "dim"))
-        for warning in [runtime.problem] if runtime.problem else warnings(runtime.snapshot())[:3]:
-            yield Text(printable(warning), "yellow")
+        remarks = [runtime.problem] if runtime.problem else warnings(runtime.snapshot())[:3]
+        remarks += self._grouping.caveats(runtime.definitions().layers_of(network))
+        yield from (Text(printable(remark), "yellow") for remark in remarks)
         heat = runtime.activity.heat(network, runtime.definitions(), self._grouping)
         if heat.layers:
             age = (now or runtime.activity.latest_ns) - heat.until_ns
             ago = f", {duration(age)} ago" * (age > WINDOW_NS)
             yield Text(f"Hottest of {len(heat.layers):,} over {duration(heat.covers_ns)}{ago}", "dim")
-            yield from self._layers(heat, width, most)
+            usual = (_TREE_ROWS if heat.tree else _FLAT_ROWS) if self._showing.fits_a_screen else self._showing.top
+            most = usual if height is None else max(min(height - len(remarks) - 3, self._showing.top or height), 1)
+            is_folded = heat.tree and not self._showing.is_ranking
+            yield from (
+                self._tree(heat, heat.tree, width, most) if heat.tree and is_folded else self._layers(heat, width, most)
+            )
         elif name:
             yield Text("No layer times have come lately. `layerscope report` has any earlier ones.", "dim")
 
-    def _layers(self, heat: Heat, width: int, most: int) -> list[Text]:
+    def _tree(self, heat: Heat, tree: Tree, width: int, most: int | None) -> list[Text]:
+        inside = {layer.id for layer in tree.layers}
+        own = {hot.layer: hot.self_ns for hot in heat.layers if hot.layer in inside and not hot.device_time}
+        others = [hot for hot in heat.layers if hot.layer not in inside and not hot.device_time][:_MOST_OTHERS]
+        whole = sum(hot.self_ns for hot in heat.layers if not hot.device_time) or 1
+        totals, rows = tree.totals({id_: time for id_, time in own.items() if id_ is not None}), []
+        outline = Outline([block.depth for block in tree.blocks], totals)
+        for line in outline.lines(most and max(most - len(others), 2), self._showing.depth):
+            block, time = tree.blocks[line.places[0]], sum(totals[place] for place in line.places)
+            self_ns = 0 if line.places[1:] else sum(own[id_] for id_ in tree.own_layers(block))
+            op = "" if line.places[1:] else block.op or ""
+            rows.append((line.title(block.label, len(block.members)), op, time, self_ns))
+        rows += [(hot.name, "", hot.self_ns, 0) for hot in others]
+        columns = [
+            _Column("Layer", [name if self._cut == "…" else in_ascii(name) for name, *_ in rows], 6),
+            _Column("Op", [op for _, op, *_ in rows], 1),
+            _Column("", [self._block * round(_BAR * time / whole) for *_, time, _ in rows], 0, style="cyan"),
+            _Column("Share", [f"{time / whole:.1%}" for *_, time, _ in rows], 5, right=True),
+            _Column("Total", [duration(time) for *_, time, _ in rows], 4, right=True),
+            _Column("Self", [duration(time) if time else "" for *_, time in rows], 3, right=True),
+        ]
+        return self._table(columns, width, min(_SHORT_LAYER, width // 2))
+
+    def _layers(self, heat: Heat, width: int, most: int | None) -> list[Text]:
         layers = heat.layers[:most]
         scale = _BAR / (max(hot.share or 0 for hot in layers) or 1)
         columns = [
@@ -186,11 +222,7 @@ class Screen:
         return lines
 
     def _fit(self, text: str, width: int) -> str:
-        """The middle goes, as names tend to differ at their ends."""
-        if cell_len(text) <= width or width < 1:
-            return text * (width > 0)
-        tail = set_cell_size(text[::-1], width // 2)[::-1]
-        return set_cell_size(text, (width - 1) // 2) + self._cut + tail
+        return shortened(text, width, self._cut)
 
 
 def _state(runtime: Runtime) -> str:

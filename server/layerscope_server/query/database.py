@@ -47,13 +47,14 @@ class Database:
     def attribute_files(self, parts: Sequence[tuple[Index, int]]) -> list[Path | None]:
         return self._fetch([(index, functools.partial(index.attributes, part)) for index, part in parts])
 
-    def read_files(self, name: str, paths: Sequence[Path], numbers: Sequence[int]) -> None:
-        """Define a view of Parquet files, in which `r` is each file's number."""
+    def read_files(self, name: str, paths: Sequence[Path], numbers: Sequence[int], *, by_name: bool = False) -> None:
+        """Define a view of Parquet files, in which `r` is each file's number. `by_name` lets their columns differ."""
         # DuckDB would read `*` or `[` in a path as a pattern, and `key=value` as a column.
         files = ", ".join(_text(glob.escape(os.path.abspath(path))) for path in paths)
         # A look-up by file is made once for each batch of rows, where a join would be for each row.
         r = f"{_integers(numbers)}[file_index::BIGINT + 1]" if any(numbers) else "0::BIGINT"
-        self.define(name, f"SELECT {r} AS r, * FROM read_parquet([{files}], hive_partitioning = false)")
+        options = f"hive_partitioning = false, union_by_name = {by_name}"
+        self.define(name, f"SELECT {r} AS r, * FROM read_parquet([{files}], {options})")
 
     def define(self, name: str, query: str) -> None:
         self.execute(f"CREATE OR REPLACE VIEW {name} AS {query}")

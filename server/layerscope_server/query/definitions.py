@@ -28,13 +28,17 @@ class DeclaredLayer(NamedTuple):
     op: str | None
     shapes: str | None
     inputs: list[int]
+    path: str | None = None
+    """Where it stands in the model, if its name does not say."""
 
 
 _COLUMNS = {
     "networks": "id, name, notes",
-    "layers": "id, network, parent, name, backend, operator, shapes, inputs",
+    "layers": "id, network, parent, name, backend, operator, shapes, inputs, path",
     "adoptions": "workload, layer",
 }
+# Files that were written before layers had paths lack that column.
+_WITH_EVERY_COLUMN = "FROM definitions UNION ALL BY NAME SELECT NULL::VARCHAR AS path WHERE false"
 
 
 @dataclass(frozen=True)
@@ -110,9 +114,9 @@ def read_counters(database: Database, snapshot: Snapshot) -> dict[int, dict[str,
 def _rows_by_file(database: Database, paths: list[Path], columns: str) -> dict[Path, list[tuple[Any, ...]]]:
     found: dict[Path, list[tuple[Any, ...]]] = {path: [] for path in paths}
     if found:
-        database.read_files("definitions", list(found), range(len(found)))
+        database.read_files("definitions", list(found), range(len(found)), by_name=True)
         lists = list(found.values())
-        for row in database.tuples(f"SELECT r, {columns} FROM definitions"):
+        for row in database.tuples(f"SELECT r, {columns} FROM ({_WITH_EVERY_COLUMN})"):
             lists[row[0]].append(row[1:])
     return found
 

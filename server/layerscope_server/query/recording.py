@@ -60,7 +60,7 @@ def define_all(
     database.read("samples", "samples", extents)
     for name in "layers", "labels", "counters":
         files = database.definition_files(name, [each.index for each in snapshots])
-        database.read_files(name, files, range(len(files)))
+        database.read_files(name, files, range(len(files)), by_name=True)
     define_views(database, definitions, known or _looseness(database, extents, definitions), lazily=lazily)
     return definitions
 

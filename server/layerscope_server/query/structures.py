@@ -101,6 +101,7 @@ def _structure(name: str | None, layers: Sequence[DeclaredLayer]) -> tuple[str, 
     """A digest of the names, operators, nesting and connections, and each layer's place in it.
 
     Neither depends on ids. The order of declaration only tells apart layers that share a name and a parent's name.
+    The connections of a layer that its name and operator identify do not count: PyTorch's depend on the first input.
     """
     names: dict[int | None, str] = {layer.id: layer.name for layer in layers}
     seen, keys = Counter[tuple[str, str]](), {}
@@ -115,7 +116,9 @@ def _structure(name: str | None, layers: Sequence[DeclaredLayer]) -> tuple[str, 
             layer.name,
             layer.op,
             places.get(layer.parent),
-            sorted(places[source] for source in layer.inputs if source in places),
+            []
+            if layer.op and seen[keys[layer.id][:2]] == 1
+            else sorted(places[source] for source in layer.inputs if source in places),
         )
         for layer in layers
     )

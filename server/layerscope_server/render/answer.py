@@ -3,11 +3,13 @@
 import csv
 import dataclasses
 import json
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TextIO
 
 from layerscope_server.render import markdown
+from layerscope_server.render.screen import fitted
 from layerscope_server.render.sections import Section
 from layerscope_server.text import spreadsheet_text
 
@@ -28,6 +30,9 @@ class Answer:
     """For CSV."""
     asides: Sequence[str] = ()
     """What a reader of the CSV must also be told, as it has no place for findings, loss or notes."""
+    narrow: bool = False
+    """Whether its tables keep to the width of a terminal even in a pipe."""
+    one_screen: bool = False
 
 
 def write(answers: Sequence[Answer], format_: str, file: TextIO) -> None:
@@ -38,11 +43,14 @@ def write(answers: Sequence[Answer], format_: str, file: TextIO) -> None:
         _write_csv(answers, file)
     elif format_ == "markdown":
         for answer in answers:
-            markdown.write_sections(answer.outline(), file, answer.heading_level)
+            sections = fitted(answer.outline(), sys.maxsize) if answer.one_screen else answer.outline()
+            markdown.write_sections(sections, file, answer.heading_level)
     else:
         from layerscope_server.render import table  # Rich takes long to load
 
-        table.write_sections((section for answer in answers for section in answer.outline()), file)
+        for number, answer in enumerate(answers):
+            file.write("\n" * bool(number))
+            table.write_sections(answer.outline(), file, narrow=answer.narrow, one_screen=answer.one_screen)
 
 
 def _write_csv(answers: Sequence[Answer], file: TextIO) -> None:

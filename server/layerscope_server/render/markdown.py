@@ -28,4 +28,8 @@ def escape(text: str) -> str:
 
 
 def _cell(cell: Cell) -> str:
-    return escape(cell) if isinstance(cell, str) else f"{cell:.1%}"
+    """A table would drop the spaces that indent a tree."""
+    if not isinstance(cell, str):
+        return f"{cell:.1%}"
+    text = cell.lstrip(" ")
+    return "&ensp;" * (len(cell) - len(text)) + escape(text)

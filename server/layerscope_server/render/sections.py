@@ -1,12 +1,14 @@
 """An outline: what an answer says to a person, in order. The terminal and Markdown each give it a look."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from layerscope_server.text import printable
 
 Cell = str | float
 """A float is a share, drawn as a bar."""
+BAR = "(bar)"
+"""Stands for those bars among a section's `needs`."""
 
 
 @dataclass(slots=True)
@@ -21,6 +23,16 @@ class Section:
     rows: list[list[Cell]] = field(default_factory=list)
     warning: bool = False
     opening: bool = False
+    is_command: bool = False
+    """Its lines are to be copied, so they are never broken."""
+    needs: Mapping[str, int] = field(default_factory=dict)
+    """The columns that may go where the table is too wide, by heading. The lowest goes first."""
+    rows_for: Callable[[int | None], list[list[Cell]]] | None = None
+    """In place of `rows`: it gives at most so many, or with None all."""
+    topic: str = ""
+    """If there is one, the sections that share it may be left off a screen, and are then called by this."""
+    weight: float = 0.0
+    """Its claim to a screen's lines."""
 
 
 def closing(loss: str, notes: Sequence[str], most_notes: int | None = None) -> Iterator[Section]:
@@ -33,12 +45,23 @@ def closing(loss: str, notes: Sequence[str], most_notes: int | None = None) -> I
         yield Section("Notes", shown + more, warning=True)
 
 
+def with_the_rest(rows: list[list[Cell]]) -> Callable[[int | None], list[list[Cell]]]:
+    """For `rows_for`. The last row counts those that have no room."""
+
+    def rows_for(room: int | None) -> list[list[Cell]]:
+        if room is None or len(rows) <= room:
+            return rows
+        return [*rows[: room - 1], [f"({len(rows) - room + 1:,} more)", *[""] * (len(rows[0]) - 1)]]
+
+    return rows_for
+
+
 def presentable(section: Section) -> Section:
-    """With every string printable, and no empty column."""
-    section.title = printable(section.title)
-    section.lines = [printable(line) for line in section.lines]
-    section.rows = [[printable(c) if isinstance(c, str) else c for c in row] for row in section.rows]
-    return without_empty_columns(section)
+    """A copy with every string printable, and no empty column."""
+    rows = section.rows or (section.rows_for(None) if section.rows_for else [])
+    rows = [[printable(cell) if isinstance(cell, str) else cell for cell in row] for row in rows]
+    lines = list(map(printable, section.lines))
+    return without_empty_columns(replace(section, title=printable(section.title), lines=lines, rows=rows))
 
 
 def without_empty_columns(section: Section) -> Section:

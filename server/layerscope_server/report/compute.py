@@ -56,7 +56,8 @@ def build_report(
 def report_of(selection: Selection, grouping: Grouping, measured: Measurements) -> model.Report:
     """All but its splits, generation and requests."""
     [cohort] = measured.cohorts
-    networks = []
+    networks, declared = [], [layer for each in cohort.networks.values() for layer in each.common.layers]
+    grouping.check(declared)
     # A slow first inference is one recording's matter.
     judge_first = selection.has_the_first and len(selection.sources) == 1
     for id_, each in cohort.networks.items():
@@ -80,7 +81,8 @@ def report_of(selection: Selection, grouping: Grouping, measured: Measurements) 
         counters=list(_counters(measured)),
     )
     report.notes = [*caveats.of_each(selection.sources, caveats.notes), *_notes(selection, report)]
-    report.notes += sent_notes(measured, {each.id for each in networks if each.inferences.count and not each.layers})
+    bare = {id_ for id_, each in cohort.networks.items() if each.inferences.count and not each.common.layers}
+    report.notes += [*sent_notes(measured, bare), *grouping.caveats(declared)]
     report.notes += [] if measured.exact else [APPROXIMATE]
     return report
 

@@ -1,5 +1,7 @@
 """A report as plain values. Its JSON is these fields, which `docs/commands.md` describes."""
 
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -52,6 +54,8 @@ class Other:
     unattributed_ns: int = 0
     without_layers_ns: int = 0
     """Inferences that have no layer times, while others have. They are in no share."""
+    other_layers_ns: int = 0
+    """The layers that `--layer` has left out."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -65,13 +69,35 @@ class InnerNetwork:
 
 @dataclass(slots=True, kw_only=True)
 class Group:
-    """The layers of one operator or backend."""
+    """The layers of one operator, backend or block."""
 
     name: str | None
     layers: int = 0
     count: int = 0
     self_ns: int = 0
     device_ns: int = 0
+    total_ns: int = 0
+    """With what is inside its members. What is inside two of them counts once."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Branch:
+    """A block of the folded tree. Its total is its self time, and the totals of the blocks inside it."""
+
+    name: str
+    label: str
+    depth: int
+    op: str | None
+    twins: int
+    layers: list[int]
+    """Those of its twins that are layers. A step of a path is none."""
+    total_ns: int
+    self_ns: int
+    device_ns: int
+    least_ns: int
+    most_ns: int
+    """These two are the totals of its quickest and its slowest twin."""
+    is_kernel: bool
 
 
 @dataclass(slots=True, kw_only=True)
@@ -93,6 +119,13 @@ class Breakdown:
     layers: list[Layer] = field(default_factory=list)
     inner_networks: list[InnerNetwork] = field(default_factory=list)
     groups: list[Group] = field(default_factory=list)
+    tree: list[Branch] = field(default_factory=list)
+    """Of the layers that ran. Each block comes before those inside it."""
+
+    @property
+    def is_nested(self) -> bool:
+        """Whether its tree says more than a list would."""
+        return any((branch.depth or branch.twins > 1) and not branch.is_kernel for branch in self.tree)
 
     def titles(self) -> dict[int, str]:
         """Each layer's name, numbered in order if it is not the only one. Kernels stand under their layer."""
@@ -239,9 +272,12 @@ def ranking(network: Breakdown) -> list[Share]:
     rows.sort(key=lambda row: weight(own) if (own := row.layer or row.group) else row.self_ns, reverse=True)
     rows = [each for row in rows for each in (row, *(kernels.get(row.layer.id, ()) if row.layer else ()))]
     other = network.other
-    for name, time in ("(named spans)", other.named_spans_ns), ("(unknown layers)", other.unknown_layers_ns):
-        if time:
-            rows.append(Share(name, time, 0))
+    rest = {
+        "(other layers)": other.other_layers_ns,
+        "(named spans)": other.named_spans_ns,
+        "(unknown layers)": other.unknown_layers_ns,
+    }
+    rows += [Share(name, time, 0) for name, time in rest.items() if time]
     if network.inferences.count:
         rows.append(Share("(no layer)", other.unattributed_ns, 0))
     whole = sum(row.self_ns for row in rows if row.fraction is not None) or 1
@@ -250,3 +286,22 @@ def ranking(network: Breakdown) -> list[Share]:
 
 def weight(row: Layer | Group) -> int:
     return max(row.self_ns, row.device_ns)
+
+
+def median_self_times(network: Network, medians: Mapping[int, int] | None = None) -> dict[int, float]:
+    """What each layer costs an inference: its median less its children's, or else its kernels' if that is more.
+
+    `medians` stand in for the layers' own `p50_ns`, and a layer that they lack is left out.
+    """
+    if medians is None:
+        medians = {layer.id: layer.p50_ns for layer in network.layers if layer.count}
+    layers = [layer for layer in network.layers if layer.id in medians and network.inferences.with_layers]
+    whole = {layer.id: medians[layer.id] * layer.count / network.inferences.with_layers for layer in layers}
+    inside = defaultdict[tuple[int | None, bool], float](float)
+    for layer in layers:
+        inside[layer.parent, layer.kernel] += whole[layer.id]
+    return {
+        layer.id: max(whole[layer.id] - inside[layer.id, False], inside[layer.id, True])
+        for layer in layers
+        if not layer.kernel
+    }

@@ -1,14 +1,17 @@
 """One network's table, from its measurements."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from layerscope_server.query.definitions import DeclaredLayer
 from layerscope_server.query.durations import Times
 from layerscope_server.query.grouping import Grouping
 from layerscope_server.query.measurements import MeasuredNetwork
 from layerscope_server.query.tally import Use
+from layerscope_server.query.tree import Folding, Tree, total
 from layerscope_server.report import model
 from layerscope_server.report.findings import findings
+from layerscope_server.report.twins import standing_out
 
 
 def fill_network(
@@ -31,8 +34,17 @@ def fill_network(
     network.layers = _layers(measured, firsts)
     _mark_kernels(network)
     _add_other(network, measured.shares, names)
-    network.findings = findings(network, measured.first_self_ns if judge_first else None)
-    network.groups = [] if grouping.by == "layer" else _groups(network, grouping)
+    declared = measured.common.layers
+    ran, chosen = {layer.id for layer in network.layers if layer.count}, grouping.chosen(declared)
+    tree = grouping.tree(declared, ran)
+    network.tree = _branches(network, tree)
+    # Findings are of the whole network, and those that concern none of the chosen layers are then dropped.
+    found = findings(network, measured.first_self_ns if judge_first else None)
+    found += standing_out(network, Tree(declared, ran) if grouping.layers or not grouping.folds else tree)
+    network.findings = [each for each in found if not each.layers or chosen.intersection(each.layers)]
+    network.other.other_layers_ns = sum(x.self_ns for x in network.layers if x.id not in chosen and not x.kernel)
+    network.layers = [layer for layer in network.layers if layer.id in chosen]
+    network.groups = [] if grouping.by == "layer" else _groups(network, declared, ran & chosen, grouping)
 
 
 def _layers(measured: MeasuredNetwork, firsts: int) -> list[model.Layer]:
@@ -86,8 +98,42 @@ def _add_other(network: model.Network, shares: Counter[tuple[int, int, int]], na
     )
 
 
-def _groups(network: model.Network, grouping: Grouping) -> list[model.Group]:
-    names = grouping.groups(network.layers)
+def _self_times(network: model.Network) -> dict[int, int]:
+    return {layer.id: layer.self_ns for layer in network.layers if not layer.kernel}
+
+
+def _branches(network: model.Network, tree: Tree) -> list[model.Branch]:
+    self_times, kernels = _self_times(network), {layer.id: layer.device_ns for layer in network.layers if layer.kernel}
+    running = tree.running(self_times)
+    device_times = tree.totals({layer.id: layer.device_ns for layer in network.layers if not layer.kernel})
+    branches = []
+    for block, device_ns in zip(tree.blocks, device_times, strict=True):
+        own, totals = tree.own_layers(block), [int(total(running, member)) for member in block.members]
+        is_kernel = bool(own) and not any(totals) and all(id_ in kernels for id_ in own)
+        branches.append(
+            model.Branch(
+                name=block.name,
+                label=block.label,
+                depth=block.depth,
+                op=block.op,
+                twins=len(block.members),
+                layers=own,
+                total_ns=sum(totals),
+                self_ns=sum(self_times.get(id_, 0) for id_ in own),
+                device_ns=sum(kernels[id_] for id_ in own) if is_kernel else int(device_ns),
+                least_ns=min(totals),
+                most_ns=max(totals),
+                is_kernel=is_kernel,
+            )
+        )
+    return branches
+
+
+def _groups(
+    network: model.Network, declared: Sequence[DeclaredLayer], shown: set[int], grouping: Grouping
+) -> list[model.Group]:
+    """A block that is only a step of a path has no layers of its own, and still a total."""
+    names, self_times = grouping.groups(declared), _self_times(network)
     groups: dict[str | None, model.Group] = {}
     for layer in network.layers:
         if layer.count and not layer.kernel:
@@ -96,4 +142,19 @@ def _groups(network: model.Network, grouping: Grouping) -> list[model.Group]:
             group.count += layer.count
             group.self_ns += layer.self_ns
             group.device_ns += layer.device_ns
-    return sorted(groups.values(), key=model.weight, reverse=True)
+    tree = Tree(declared, folding=Folding.INDEXES)
+    running = tree.running(self_times)
+    members = [(member, block) for block in tree.blocks for member in block.members]
+    counted_to: dict[str | None, int] = {}
+    for member, block in sorted(members, key=lambda pair: (pair[0].start, -pair[0].end)):
+        id_ = tree.layers[member.start].id
+        if member.is_layer and id_ in shown and id_ in self_times:
+            name = names[id_]
+        elif not member.is_layer and grouping.by == "block" and not grouping.layers and total(running, member):
+            name = block.name
+        else:
+            continue
+        if member.start >= counted_to.get(name, 0):
+            groups.setdefault(name, model.Group(name=name)).total_ns += int(total(running, member))
+            counted_to[name] = member.end
+    return sorted(groups.values(), key=lambda group: (model.weight(group), group.total_ns), reverse=True)

@@ -1,14 +1,18 @@
 """What a report says to a person, in order."""
 
 import functools
-from collections.abc import Iterator
+import itertools
+import shlex
+from collections.abc import Iterator, Sequence
 
-from layerscope_protocol.attributes import Key
+from layerscope_protocol.attributes import GENERATE, REQUEST, Key
 from layerscope_server.query.conditions import Piece
 from layerscope_server.query.durations import Times
 from layerscope_server.query.grouping import NO_GROUP
 from layerscope_server.render.answer import Answer
-from layerscope_server.render.sections import Cell, Section, closing
+from layerscope_server.render.screen import HEIGHT
+from layerscope_server.render.sections import BAR, Cell, Section, closing, with_the_rest
+from layerscope_server.render.showing import SCREEN, Showing
 from layerscope_server.report import rows as csv_rows
 from layerscope_server.report.model import (
     About,
@@ -19,29 +23,34 @@ from layerscope_server.report.model import (
     Network,
     Report,
     Route,
-    Share,
     Split,
-    ranking,
 )
+from layerscope_server.report.tables import NEEDS, add_layers, figures
 from layerscope_server.text import duration, plural
 
-_LONGEST_KERNEL = 50  # Their names are generated, and can fill a line. JSON and CSV have them whole.
-_NAMED_SOURCES, _MOST_ROUTES = 3, 12
-_MOST_NOTES = 20  # of several recordings
+_NAMED_SOURCES = 3
+_MOST_NOTES, _NOTES_ON_A_SCREEN = 20, 4  # The first is for several recordings.
+_MOST_NETWORKS = 4  # on a screen. Beyond that, one table lists them all.
+_MINOR = 0.15  # the claim of a table that is not of layers, against 1 for all of those together
+_LEAST_PART, _MOST_PART = 0.2, 0.6  # the share of a block that is worth a report of its own
+_LONG_TAIL = 2
 
 
-def present(report: Report) -> Answer:
+def present(report: Report, showing: Showing = SCREEN, asked: Sequence[str] = ()) -> Answer:
+    """`asked` are the arguments that select the same inferences again."""
     asides = []
     for network in report.networks:
         asides += [*describe_coverage(network), *(finding.text for finding in network.findings)]
     asides += [f"Loss: {report.loss}"] if report.loss.count else []
     return Answer(
         report,
-        functools.partial(_sections, report),
+        functools.partial(_sections, report, showing, asked or [report.recording.id]),
         heading_level=1,
         columns=[*csv_rows.COLUMNS, *["split"] * bool(report.split)],
         rows=functools.partial(csv_rows.rows, report),
         asides=asides + report.notes,
+        narrow=not showing.everything,
+        one_screen=showing.fits_a_screen and not report.split,
     )
 
 
@@ -59,45 +68,83 @@ def _opening(about: About) -> Section:
     return Section(about.process or "unnamed process", [", ".join(filter(None, facts))], opening=True)
 
 
-def _sections(report: Report) -> Iterator[Section]:
+def _sections(report: Report, showing: Showing, asked: Sequence[str]) -> Iterator[Section]:
     yield _opening(report.recording)
     if report.requests:
-        yield _requests(report.requests)
-    for network in sorted(report.networks, key=lambda network: not network.generation):
-        yield from _network(network, report)
-        if network.findings:
-            yield Section("Findings", [finding.text for finding in network.findings])
+        yield _minor(_requests(report.requests), "requests", 1)
+    networks = report.networks
+    whole_ns = sum(network.inferences.total_ns for network in networks) or 1
+    if showing.fits_a_screen and networks[_MOST_NETWORKS:]:
+        networks = sorted(networks, key=lambda network: -network.inferences.total_ns)
+        yield _minor(_with_times(Section("Networks", labels=["Network"]), networks, whole_ns), "", 1)
+        networks = networks[:1]
+    for network in sorted(networks, key=lambda network: not network.generation):
+        findings = [Section("Findings", [finding.text for finding in network.findings])] * bool(network.findings)
+        for section in *_network(network, report, showing), *findings:
+            section.topic, section.weight = network.name, 2 * _MINOR + network.inferences.total_ns / whole_ns
+            yield section
     undescribed = [
         ("inferences", report.undescribed.inferences),
         ("executions", report.undescribed.executions),
     ]
     if rows := [(name, times) for name, times in undescribed if times.count]:
         yield spans_section("Of unknown networks or layers", "Kind", rows)
-    if report.spans:
-        yield spans_section("Named spans", "Span", [(span.name, span) for span in report.spans])
+    # A call of `generate` and a service's request have figures of their own above.
+    told = {GENERATE} if any(network.generation for network in networks) else set()
+    told |= {REQUEST} if report.requests else set()
+    if spans := [(x.name, x) for x in report.spans if x.name not in told or not showing.fits_a_screen]:
+        yield _minor(spans_section("Named spans", "Span", list(spans)), "named spans")
     if counters := [_counter(counter) for counter in report.counters if counter.samples]:
-        figures = ["Samples", "Total", "Min", "Mean", "Max"]
-        yield Section("Counters", labels=["Counter", "Unit"], figures=figures, rows=counters)
-    yield from closing(str(report.loss), report.notes, _MOST_NOTES if report.recording.sources[1:] else None)
+        headings = ["Samples", "Total", "Min", "Mean", "Max"]
+        section = Section("Counters", labels=["Counter", "Unit"], figures=headings, rows=counters, needs={"Samples": 0})
+        yield _minor(section, "counters", _MINOR / 2)
+    several = _MOST_NOTES if report.recording.sources[1:] else None
+    yield from closing(str(report.loss), report.notes, _NOTES_ON_A_SCREEN if showing.fits_a_screen else several)
+    if showing.fits_a_screen:
+        yield Section("", [f"Next: layerscope {shlex.join(_next_command(report, asked))}"], is_command=True)
 
 
-def _network(network: Network, report: Report) -> Iterator[Section]:
+def _minor(section: Section, topic: str, weight: float = _MINOR) -> Section:
+    section.rows_for, section.rows = with_the_rest(section.rows), []
+    section.topic, section.weight = topic, weight
+    return section
+
+
+def _next_command(report: Report, asked: Sequence[str]) -> list[str]:
+    """Into the slowest block of a large model, or else after the slow inferences, or else to the viewer."""
+    if not (network := max(report.networks, key=lambda network: network.inferences.total_ns, default=None)):
+        return ["view", *asked]
+    if len(network.tree) > HEIGHT // 2 and not network.other.other_layers_ns and report.by == "layer":
+        holders = [branch for branch, after in itertools.pairwise(network.tree) if after.depth > branch.depth]
+        whole_ns = sum(branch.total_ns for branch in network.tree if not branch.depth)
+        if parts := [branch for branch in holders if _LEAST_PART < branch.total_ns / (whole_ns or 1) < _MOST_PART]:
+            return ["report", *asked, "--layer", max(parts, key=lambda branch: branch.total_ns).name]
+        return ["report", *asked, *(["--by", "op"] if any(layer.op for layer in network.layers) else ["--all"])]
+    rest = network.inferences.rest
+    return ["explain" if rest.max_ns > _LONG_TAIL * rest.p50_ns and not network.generation else "view", *asked]
+
+
+def _network(network: Network, report: Report, showing: Showing) -> Iterator[Section]:
     """Where its inferences are shown apart, one table of them all would only mislead."""
     generation, key, splits = network.generation, report.split, network.splits
     if generation:
         yield generation_section(network.name, generation)
+    phases = generation.phases if generation and all(phase.layers for phase in generation.phases) else []
     if key and splits and (key != Key.PHASE or not generation):
         section = Section(f"{network.name}, by {key}", [] if generation else _facts(network), [key])
-        yield _with_splits(section, splits, network.inferences.total_ns)
-    elif generation and all(phase.layers for phase in generation.phases):
-        key, splits = Key.PHASE, generation.phases
+        yield _with_times(section, splits, network.inferences.total_ns)
+    elif phases and not key and network.is_nested and report.by == "layer" and not showing.is_ranking:
+        section = Section("Layers, with their share of each phase", list(describe_coverage(network)))
+        yield add_layers(section, network, report.by, showing, phases=phases)
+        return
+    elif phases:
+        key, splits = Key.PHASE, phases
     for split in splits:
         section = Section(f"{network.name}, {Piece(key or '', split.value, ())}", _facts(split))
-        yield _with_layers(section, split, report.by, only_what_ran=True)
+        yield add_layers(section, split, report.by, showing, whole=False, most=HEIGHT // 2 if report.split else None)
     if not splits:
-        section = network_section(network, report.by)
-        section.title += ", all phases" * bool(generation)
-        yield section
+        section = Section(network.name + ", all phases" * bool(generation), _facts(network))
+        yield add_layers(section, network, report.by, showing)
 
 
 def generation_section(title: str, generation: Generation) -> Section:
@@ -114,7 +161,7 @@ def generation_section(title: str, generation: Generation) -> Section:
         f"{plural(generation.prompt_tokens, 'prompt token')}, {generation.generated_tokens:,} generated",
     ]
     whole = sum(phase.inferences.total_ns for phase in generation.phases) + generation.outside_ns
-    section = _with_splits(Section(title, lines, ["Phase"]), generation.phases, whole)
+    section = _with_times(Section(title, lines, ["Phase"]), generation.phases, whole)
     if section.rows:
         blanks = [""] * (len(section.figures) - 2)
         section.rows.append(
@@ -123,24 +170,20 @@ def generation_section(title: str, generation: Generation) -> Section:
     return section
 
 
-def _with_splits(section: Section, splits: list[Split], whole_ns: int) -> Section:
-    section.figures = ["Share", "Total", "Count", "p50", "p99", "Failed"]
-    for split in splits:
-        times = split.inferences
-        share = times.total_ns / max(whole_ns, 1)
-        section.rows.append([split.value or NO_GROUP, share, duration(times.total_ns), *_figures(times)])
+def _with_times(section: Section, parts: Sequence[Split | Network], whole_ns: int) -> Section:
+    section.figures, section.needs = ["Share", "Total", "Count", "p50", "p99", "Failed"], {BAR: 0}
+    for part in parts:
+        name, times = part.name if isinstance(part, Network) else part.value or NO_GROUP, part.inferences
+        section.rows.append([name, times.total_ns / max(whole_ns, 1), duration(times.total_ns), *figures(times)])
     return section
 
 
 def _requests(routes: list[Route]) -> Section:
-    section = Section(
-        "Requests", labels=["Request"], figures=["In inference", "Total", "Count", "p50", "p99", "Failed"]
-    )
-    for route in routes[:_MOST_ROUTES]:
+    headings = ["In inference", "Total", "Count", "p50", "p99", "Failed"]
+    section = Section("Requests", labels=["Request"], figures=headings, needs={BAR: 0})
+    for route in routes:
         share = route.inference_ns / max(route.total_ns, 1)
-        section.rows.append([route.name, share, duration(route.total_ns), *_figures(route)])
-    if routes[_MOST_ROUTES:]:
-        section.lines.append(f"not shown: {len(routes) - _MOST_ROUTES:,} more, which JSON has")
+        section.rows.append([route.name, share, duration(route.total_ns), *figures(route)])
     return section
 
 
@@ -157,44 +200,6 @@ def _facts(breakdown: Breakdown) -> list[str]:
     return [*_inferences(breakdown.inferences), *describe_coverage(breakdown), *loading]
 
 
-def network_section(network: Network, by: str) -> Section:
-    return _with_layers(Section(network.name, _facts(network)), network, by)
-
-
-def _with_layers(section: Section, network: Breakdown, by: str, *, only_what_ran: bool = False) -> Section:
-    if network.groups:
-        section.labels, section.figures = [by.capitalize()], ["Share", "Self", "Device", "Layers", "Count"]
-        section.rows = [_group(row) for row in ranking(network)]
-    elif network.inferences.count or any(layer.count for layer in network.layers):
-        section.labels = ["Layer", "Op", "Backend"]
-        section.figures = ["Share", "Self", "Device", "Count", "p50", "p99", "Failed"]
-        idle = {layer.id for layer in network.layers if not layer.count and (only_what_ran or layer.parent is not None)}
-        if idle and not only_what_ran:
-            section.lines.append(f"not shown: {plural(len(idle), 'nested layer')} with no times")
-        titles = network.titles()
-        section.rows = [_layer(row, titles) for row in ranking(network) if not row.layer or row.layer.id not in idle]
-    return section
-
-
-def _group(row: Share) -> list[Cell]:
-    figures = ["", "", ""]
-    if group := row.group:
-        figures = [duration(group.device_ns) if group.device_ns else "", f"{group.layers:,}", f"{group.count:,}"]
-    return [row.name, row.fraction or 0.0, duration(row.self_ns), *figures]
-
-
-def _layer(row: Share, titles: dict[int, str]) -> list[Cell]:
-    host: list[Cell] = ["", ""] if row.fraction is None else [row.fraction, duration(row.self_ns)]
-    if not (layer := row.layer):
-        return [row.name, "", "", *host, "", *_figures(None)]
-    title = titles[layer.id]
-    if layer.kernel:
-        title = "  " + (title if len(title) <= _LONGEST_KERNEL else f"{title[: _LONGEST_KERNEL - 23]}...{title[-20:]}")
-    title += " (device)" * layer.device_time
-    device = duration(layer.device_ns) if layer.device_ns else ""
-    return [title, layer.op or "", layer.backend or "", *host, device, *_figures(layer)]
-
-
 def _inferences(inferences: Inferences) -> Iterator[str]:
     if not inferences.count:
         yield "no inferences"
@@ -208,16 +213,10 @@ def _inferences(inferences: Inferences) -> Iterator[str]:
         )
 
 
-def _figures(times: Times | None) -> list[str]:
-    if not times or not times.count:
-        return ["0" if times else "", "", "", ""]
-    failed = f"{times.failed:,}" if times.failed else ""
-    return [f"{times.count:,}", duration(times.p50_ns), duration(times.p99_ns), failed]
-
-
 def spans_section(title: str, heading: str, spans: list[tuple[str, Times]]) -> Section:
-    rows: list[list[Cell]] = [[name, duration(t.self_ns), duration(t.total_ns), *_figures(t)] for name, t in spans]
-    return Section(title, labels=[heading], figures=["Self", "Total", "Count", "p50", "p99", "Failed"], rows=rows)
+    rows: list[list[Cell]] = [[name, duration(t.self_ns), duration(t.total_ns), *figures(t)] for name, t in spans]
+    headings = ["Self", "Total", "Count", "p50", "p99", "Failed"]
+    return Section(title, labels=[heading], figures=headings, rows=rows, needs=NEEDS)
 
 
 def _counter(counter: Counter) -> list[Cell]:

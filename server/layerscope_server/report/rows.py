@@ -35,7 +35,8 @@ def network_rows(title: str, network: Breakdown, by: str) -> Iterator[Row]:
             row |= {"kind": "kernel" if layer.kernel else "layer", "backend": layer.backend, "op": layer.op}
             yield row | _times(layer) | {"device_ns": layer.device_ns, "shapes": layer.shapes}
         elif group:
-            yield row | {"kind": by, "count": group.count, "self_ns": self_ns, "device_ns": group.device_ns}
+            times = {"self_ns": self_ns, "total_ns": group.total_ns, "device_ns": group.device_ns}
+            yield row | {"kind": by, "count": group.count, **times}
         else:
             yield row | {"self_ns": self_ns}
 

@@ -16,12 +16,24 @@ ORIGINAL = "original.zst"
 
 
 def import_capture(
-    store: Store, path: Path, progress: Progress = no_progress, opener: Opener = open_capture_file
+    store: Store,
+    path: Path,
+    progress: Progress = no_progress,
+    opener: Opener = open_capture_file,
+    *,
+    made_here: str | None = None,
 ) -> Recording:
-    """Every byte of the file is kept, unreadable ones too. If this raises, there is no recording."""
+    """Every byte of the file is kept, unreadable ones too. If this raises, there is no recording.
+
+    `made_here` is the name to list it under, if this process has only just recorded the file.
+    """
     with opener(path, progress) as capture:
         store.create()
-        appender = Appender(store, Manifest.for_stream(capture.metadata, capture.name), _catch_up)
+        manifest = Manifest.for_stream(capture.metadata, capture.name)
+        if made_here:
+            manifest.peer, manifest.process = "run", made_here
+            manifest.note_this_host()
+        appender = Appender(store, manifest, _catch_up)
         try:
             framer = Framer(watch=())
             for chunk in capture.chunks():
@@ -37,7 +49,7 @@ def import_capture(
                 capture.original.seek(0)
                 with replacing(appender.recording.path / ORIGINAL) as draft, draft.open("wb") as kept:
                     shutil.copyfileobj(capture.original, kept)
-            appender.finish(Ending.IMPORTED, capture.fault)
+            appender.finish(Ending.CLOSED if made_here else Ending.IMPORTED, capture.fault)
             _catch_up(appender.recording)
         except BaseException:
             appender.close()

@@ -80,9 +80,12 @@ class Manifest:
         self = cls.for_stream(metadata, peer)
         self.byte_order, self.tags = order, dict(tags)
         if self.is_local:
-            self.host = socket.gethostname()
-            self.clock_unix_ns, self.clock_monotonic_ns = time.time_ns(), time.monotonic_ns()
+            self.note_this_host()
         return self
+
+    def note_this_host(self) -> None:
+        self.host = socket.gethostname()
+        self.clock_unix_ns, self.clock_monotonic_ns = time.time_ns(), time.monotonic_ns()
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":

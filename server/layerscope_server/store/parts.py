@@ -29,6 +29,7 @@ _DEFINITIONS = {
         **dict.fromkeys(("id", "network", "parent"), _INTEGER),
         **dict.fromkeys(("name", "backend", "operator", "shapes"), _TEXT),
         "inputs": pa.list_(_INTEGER),
+        "path": _TEXT,
     },
     "counters": {
         **dict.fromkeys(("id", "core"), _INTEGER),

@@ -26,6 +26,7 @@ _TAGS: dict[int, str] = {
     Role.NAME: "name",
     Role.OPERATOR: "operator",
     Role.SHAPES: "shapes",
+    Role.PATH: "path",
     Role.PROCESS_ID: "process",
     Role.BACKEND_ID: "backend",
 }
@@ -39,6 +40,7 @@ class Entity:
     name: str | None = None
     operator: str | None = None
     shapes: str | None = None
+    path: str | None = None
     process: str | None = None
     backend: str | None = None
     network: int | None = None
@@ -167,7 +169,7 @@ class Definitions:
                 row = {key: getattr(entity, key) for key in ("name", "process", "loaded_ns", "unloaded_ns", "notes")}
                 networks.append(row | {"id": signed(guid)})
             elif entity.type == Role.WORKLOAD or (entity.type == Role.LAYER and entity.network is not None):
-                row = {key: getattr(entity, key) for key in ("backend", "operator", "shapes")}
+                row = {key: getattr(entity, key) for key in ("backend", "operator", "shapes", "path")}
                 row["network"] = None if entity.network is None else signed(entity.network)
                 row["parent"] = None if entity.parent is None else signed(entity.parent)
                 row["inputs"] = [signed(source) for source in entity.inputs]

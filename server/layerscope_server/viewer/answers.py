@@ -28,7 +28,7 @@ from layerscope_server.viewer.page_json import encode
 from layerscope_server.viewer.pages import Where
 
 _OF_PAGES = {"report", "distributions", "latency", "counters", "timeline", "find", "inference", "explain"}
-_OF_PAGES |= {"work", "scatter", "lookup"}
+_OF_PAGES |= {"work", "scatter", "lookup", "tree", "slices"}
 _EXTENSIONS = {"html": ".html"} | {name: format_.extension for name, format_ in exports.FORMATS.items()}
 # A folder's name may have spaces, so this takes the first slash of a word through to the last on the line.
 _FOLDERS = re.compile(r"(?<![\w.])/.*/")
@@ -61,7 +61,7 @@ _PARAMETERS: dict[str, Callable[[str], object]] = {
     "period_ms": _integer(1, 60_000),
     "ids": lambda text: [_integer(0, 0xFFFF)(item) for item in text.split(",") if item],
     **dict.fromkeys(("backwards", "layered"), lambda text: _one_of("0", "1")(text) == "1"),
-    "by": _one_of("layer", "op", "backend"),
+    "by": _one_of("layer", "op", "backend", "block"),
     "percentiles": _one_of("exact", "approximate"),
     "action": _one_of("activate", "deactivate", "select"),
     "format": _one_of(*_EXTENSIONS),

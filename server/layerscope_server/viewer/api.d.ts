@@ -21,6 +21,7 @@ interface Listed {
   spans: number | null;
   rate: number | null;
   loss: string | null;
+  network_names?: string[];
 }
 interface Network {
   id: string;
@@ -69,6 +70,37 @@ interface Layer extends Times {
 }
 /** A layer, a group of layers, or time that is in no layer. */
 type Ranked = Pick<Layer, "name" | "self_ns" | "share"> & Partial<Layer> & { members?: number };
+/** A node of the tree, or with `members`, a block of the folded tree. */
+interface TreeRow {
+  key: string;
+  name: string;
+  label: string;
+  op: string | null;
+  depth: number;
+  layer?: string | null;
+  members?: string[];
+}
+/** What static/tree.js makes of either. */
+interface Block extends Omit<TreeRow, "layer" | "members"> {
+  backend: string | null;
+  parent: Block | null;
+  children: Block[];
+  twins: Block[];
+  layer: Layer | null;
+  total_ns: number;
+  self_ns: number;
+  device_ns: number;
+  /** Of executions, with those inside it. */
+  count: number;
+  share: number;
+  /** It is time in no layer. */
+  isRest?: boolean;
+}
+interface Slices extends Paged<
+  { id?: string; name?: string } & Partial<Record<"self_ns" | "device_ns" | "count", number[]>>
+> {
+  slices: { start_ns: number; end_ns: number; count: number; total_ns: number }[];
+}
 interface Counter {
   id: string;
   name: string;
@@ -120,6 +152,8 @@ interface Route extends Times {
 interface Split extends Times {
   value: string | null;
   where: string[];
+  /** An offline file can be narrowed to it. */
+  held?: boolean;
 }
 
 interface Work {

@@ -1,6 +1,7 @@
 """The list of recordings, with each one's counts, rate and loss."""
 
 import contextlib
+import math
 import threading
 import time
 from collections import deque
@@ -9,6 +10,8 @@ from typing import Any
 
 from layerscope_server.errors import InputError
 from layerscope_server.query.selection import Selection
+from layerscope_server.store.manifest import Manifest
+from layerscope_server.store.networks import names_in, network_names
 from layerscope_server.store.recording import Recording
 from layerscope_server.store.snapshot import open_snapshot
 from layerscope_server.viewer.descriptions import counted, described, listed
@@ -19,7 +22,7 @@ _PAGE = 100
 # Counting a live recording means indexing its open segment. Those that have waited longest go first.
 _COUNTING_SECONDS = 0.4
 _FRESH_SECONDS = 0.5
-_RATE_SECONDS = 5.0
+_RATE_SECONDS = _NAMES_SECONDS = 5.0
 
 
 @dataclass
@@ -39,6 +42,8 @@ class Listing:
     def __init__(self, recordings: OpenRecordings) -> None:
         self._store, self._selections = recordings.store, recordings.selections
         self._counts: dict[str, _Count] = {}
+        self._names: dict[str, tuple[str | None, float, list[str]]] = {}
+        """Of each recording's networks, after its ending and the time when they were read."""
         self._counting = threading.Lock()
 
     def recordings(self, q: str = "", offset: int = 0) -> dict[str, Any]:
@@ -47,7 +52,8 @@ class Listing:
             rows = [frozen(name, selection) for name, selection in self._selections.items()]
             return page([row for row in rows if _matches(q, row)], offset) | {"damaged": 0}
         found, damaged = self._store.listing()
-        matches = [(each, manifest) for each, manifest in found if _matches(q, described(each.id, manifest))]
+        self._names = {each.id: self._names[each.id] for each, _ in found if each.id in self._names}
+        matches = [pair for pair in found if not q or _matches(q, self._described(*pair))]
         matches.sort(key=lambda pair: pair[1].ending is not None)
         shown = matches[offset : offset + _PAGE]
         with self._counting:
@@ -57,21 +63,30 @@ class Listing:
                 if time.monotonic() < deadline:
                     with contextlib.suppress(InputError, FileNotFoundError):  # its own page gives the cause
                         _count(recording, self._counts[recording.id])
-            rows = fitting((described(r.id, m) | self._counts[r.id].figures for r, m in shown), PAGE_BYTES)
+            rows = fitting((self._described(r, m) | self._counts[r.id].figures for r, m in shown), PAGE_BYTES)
         end = offset + max(1, len(rows))
         following = end if end < len(matches) else None
         return {"rows": rows, "total": len(matches), "next": following, "damaged": len(damaged)}
 
+    def _described(self, recording: Recording, manifest: Manifest) -> dict[str, Any]:
+        ending, read_at, names = self._names.get(recording.id, (None, -math.inf, []))
+        if ending != manifest.ending or (time.monotonic() - read_at > _NAMES_SECONDS and not (ending and names)):
+            names = network_names(recording)
+            self._names[recording.id] = manifest.ending, time.monotonic(), names
+        return described(recording.id, manifest) | {"network_names": names}
+
 
 def frozen(name: str, selection: Selection) -> dict[str, Any]:
     """The row of a snapshot that is not followed, even if its recording goes on."""
-    row = listed(name, selection.sources)
+    row = listed(name, selection.sources) | {"network_names": names_in(selection.sources)}
     return row | {"state": "unfinished"} if row["state"] == "live" else row
 
 
 def _matches(q: str, row: dict[str, Any]) -> bool:
     tags = (f"{key}={value}" for key, value in row["tags"].items())
-    text = " ".join([row["id"], row["state"], row["host"] or "", row["process"], row["software"], *tags]).lower()
+    text = " ".join(
+        [row["id"], row["state"], row["host"] or "", row["process"], row["software"], *row["network_names"], *tags]
+    ).lower()
     return all(word in text for word in q.lower().split())
 
 

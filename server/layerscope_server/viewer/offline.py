@@ -10,18 +10,23 @@ from collections.abc import Sequence
 from typing import Any, TextIO
 from urllib.parse import urlencode
 
+from layerscope_server.query.conditions import Condition
 from layerscope_server.query.grouping import Grouping
+from layerscope_server.query.percentiles import EXACT_BELOW
 from layerscope_server.query.selection import Selection
+from layerscope_server.store.networks import names_in
 from layerscope_server.viewer.descriptions import listed
 from layerscope_server.viewer.open_recordings import without_folders
 from layerscope_server.viewer.page_json import encode
-from layerscope_server.viewer.pages import MOST_SERIES, Pages, open_pages
+from layerscope_server.viewer.pages import MOST_SERIES, Pages, Where, open_pages
 
 # What tells one answer from another. viewer/static/api.js has the same list.
-_DISTINGUISHING = ("network", "by", "number", "layered", "offset")
+_DISTINGUISHING = ("network", "by", "number", "layered", "offset", "where")
 _MOST_NETWORKS = 50
-_MOST_PAGES = 4  # of a network's layers, at 600 kB each
+_MOST_PAGES = 6  # of a network's layers, at 600 kB each
 _SLOWEST = 8
+_MOST_SLICES, _MOST_SLICED_TIMES = 200, 60_000  # with which the layers follow the zoom. The second is over all layers.
+_MOST_FILTERED = 20_000  # rows of layers, over all the values of the attribute that a file can be narrowed to
 _MOST_SAMPLES, _MOST_SAMPLE_BYTES = 40, 4_000_000
 
 
@@ -35,32 +40,55 @@ class OfflineReport:
         name = f"file-{hashlib.sha256(encode(about)).hexdigest()[:8]}" if about["state"] == "file" else pages.name
         self.answers: dict[str, Any] = {}
         self.samples: dict[str, list[int]] = {}
-        self.listed = listed(name, pages.selection.sources)
+        self.listed = listed(name, pages.selection.sources) | {"network_names": names_in(pages.selection.sources)}
         self.by, self.warmup = by, warmup
         self._pages, self._name = pages, name
         self._sample_bytes = 0
         everything = about["networks"]
         networks = about["networks"] = everything[:_MOST_NETWORKS]
+        self._percentiles, self._split, self._about = percentiles or pages.percentiles, split, about
+        self._is_small = about["spans"] < EXACT_BELOW
+        """Slices and filters each take a pass over the spans."""
         self.answers[f"recordings/{name}"] = about | {"exports": []}
         for network in [network["id"] for network in networks] or [None]:
-            for grouping in dict.fromkeys(("layer", by)):
-                report = self._add_paged(
-                    "report", network=network, by=grouping, percentiles=percentiles or pages.percentiles
-                )
-                if len(everything) > len(networks):
-                    report["notes"].append(f"This file has {len(networks)} of the {len(everything):,} networks.")
-            self._add_paged("distributions", network=network)
-            work = self._add("work", network=network, warmup=warmup, split=split) if about["attributes"] else {}
-            if work.get("plotted"):
-                self._add("scatter", network=network, warmup=warmup, key=work["plotted"])
+            report, work = self._add_overview(network, ())
+            if len(everything) > len(networks):
+                report["notes"].append(f"This file has {len(networks)} of the {len(everything):,} networks.")
+            values = work.get("splits", [])
+            if self._is_small and values[1:] and len(networks) * len(values) * report["total"] < _MOST_FILTERED:
+                for value in values:
+                    self._add_overview(network, tuple(map(Condition.parse, value["where"])))
+                    value["held"] = True
         counters = sorted(report["counters"]["rows"], key=lambda row: (row["min"] == row["max"], not row["samples"]))
         self._add("counters", ids=[counter["id"] for counter in counters[:MOST_SERIES]])
         ran = [network["id"] for network in networks if network["inferences"]]
         for network in ran:
             self._add_sample(network, max(1, min(_SLOWEST, _MOST_SAMPLES // len(ran) - 2)))
 
+    def _add_overview(self, network: int | None, where: Where) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Gives its report, and what it has of attributes."""
+        asked: dict[str, Any] = {"network": network, "where": where}
+        for by in dict.fromkeys(("layer", self.by)):
+            report = self._add_paged("report", by=by, percentiles=self._percentiles, **asked)
+            if by == "layer":
+                times = _MOST_SLICED_TIMES // len(self._about["networks"] or [None]) // max(report["total"], 1)
+            if self._is_small and report["inferences"]["with_layers"] and times > 1:
+                self._add_paged(
+                    "slices", by=by, columns=min(times // (1 + 3 * bool(where)) or 1, _MOST_SLICES), **asked
+                )
+        for question in "distributions", "tree":
+            self._add_paged(question, **asked)
+        if where:
+            self._add("latency", warmup=self.warmup, **asked)
+        work = self._add("work", warmup=self.warmup, split=self._split, **asked) if self._about["attributes"] else {}
+        if work.get("plotted"):
+            self._add("scatter", warmup=self.warmup, key=work["plotted"], **asked)
+        return report, work
+
     def _add(self, question: str, **given: Any) -> dict[str, Any]:
-        query = urlencode([(name, given[name]) for name in _DISTINGUISHING if given.get(name) is not None])
+        named = given | {"where": "\n".join(map(str, given.get("where", ()))) or None}
+        pairs = [(name, named[name]) for name in _DISTINGUISHING if named.get(name) is not None]
+        query = urlencode(pairs, safe="*").replace("~", "%7E")  # as a browser spells it
         answer: dict[str, Any] = getattr(self._pages, question)(**given)
         self.answers[f"recordings/{self._name}/{question}{'?' * bool(query)}{query}"] = answer
         return answer
@@ -116,6 +144,7 @@ def write(reports: Sequence[OfflineReport], file: TextIO) -> None:
     }
     # With no `<` in it, no name can end the element that holds it. ASCII is right in any terminal's encoding.
     data = json.dumps(json.loads(encode(embedded)), separators=(",", ":")).replace("<", "\\u003c")
+    texts["dagre.esm.js"] += texts["dagre.esm.js.LEGAL.txt"]  # Its licence goes with every copy.
     imports = json.dumps({"imports": {name: _module(text) for name, text in texts.items() if name.endswith(".js")}})
     start = 'import "main.js";'
     sheets = "".join(

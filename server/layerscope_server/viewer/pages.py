@@ -22,7 +22,7 @@ from layerscope_server.query.work import attributes_of
 from layerscope_server.report.compute import report_of
 from layerscope_server.report.model import Network, Report, Share, ranking
 from layerscope_server.report.outline import describe_coverage
-from layerscope_server.viewer import charts, tracks, work_answers
+from layerscope_server.viewer import charts, tracks, trees, work_answers
 from layerscope_server.viewer.descriptions import Json, listed
 from layerscope_server.viewer.messages import MERGED
 from layerscope_server.viewer.numbering import Numbering, Period, Run
@@ -35,7 +35,7 @@ MOST_SERIES = 12
 _MOST_COUNTER_COLUMNS = 700
 _MOST_LINKS = 200  # a layer's inputs, or a finding's layers
 _MOST_ATTRIBUTES = 100
-_KEPT_RESULTS = 8
+_KEPT_RESULTS = 4  # of each kind
 _MOST_NS = 2**63 - 1
 _EXACT_BELOW_WHILE_LIVE = 250_000  # spans. Exact percentiles read them all again at each refresh.
 
@@ -54,7 +54,7 @@ class Pages:
         self.percentiles = "exact" if sum(each.spans for each in sources) < limit else "approximate"
         """What suits a person who has not chosen."""
         self._querying = threading.RLock()
-        self._results: dict[object, Any] = {}
+        self._results: dict[tuple[str, object], Any] = {}
         self._working: dict[str, threading.Lock] = {}
         self._tracks: dict[int, tracks.Tracks] = {}
         self._whole = self._measured(self._asked(0, ()), self.percentiles)
@@ -96,6 +96,36 @@ class Pages:
             "counters": page(report.counters, 0, LIST_BYTES, dataclasses.asdict),
             "percentiles": report.percentiles,
         }
+
+    def tree(self, network: int | str | None = None, warmup: int = 0, offset: int = 0, where: Where = ()) -> Json:
+        _, found, measured = self._of_network(network, "layer", self._asked(warmup, where), self.percentiles)
+        declared = measured.common.layers if measured else ()
+        return page(self._once("tree", (found.id, warmup, where), lambda: trees.tree_rows(found, declared)), offset)
+
+    def slices(
+        self,
+        network: int | str | None = None,
+        by: str = "layer",
+        warmup: int = 0,
+        start_ns: int = 0,
+        end_ns: int | None = None,
+        columns: int = 1,
+        offset: int = 0,
+        where: Where = (),
+    ) -> Json:
+        asked, window = self._asked(warmup, where), self._window(start_ns, end_ns, columns)
+        _, found, measured = self._of_network(network, "layer", asked, self.percentiles)
+        runs, ends = self._numbering().runs(found.id), (window.start - window.origin, window.end - window.origin)
+
+        def read() -> tuple[list[Json], dict[int, Json]]:
+            with self._querying:
+                return trees.sliced_times(
+                    asked, runs, self._whole.members, lambda at: self._tracks_of(at).database, ends, columns
+                )
+
+        slices, times = self._once("slices", (found.id, warmup, where, window), read)
+        rows = trees.sliced_rows(found, measured.common.layers if measured else (), times, by)
+        return page(list(rows), offset) | {"slices": slices}
 
     def distributions(
         self, network: int | str | None = None, warmup: int = 0, offset: int = 0, where: Where = ()
@@ -291,8 +321,9 @@ class Pages:
         with self._working.setdefault(kind, threading.Lock()):
             result: _T | None = self._results.get((kind, key))
             if result is None:
-                if len(self._results) >= _KEPT_RESULTS:
-                    self._results.clear()
+                # Each kind has its own room, or a few zooms would push out what took longest to work out.
+                for old in [each for each in list(self._results) if each[0] == kind][: 1 - _KEPT_RESULTS]:
+                    del self._results[old]
                 result = self._results[kind, key] = work()
             return result
 
@@ -313,7 +344,12 @@ def _run_order(measured: MeasuredNetwork | None) -> dict[int, int]:
 def _row(share: Share, titles: dict[int, str], order: dict[int, int]) -> Json:
     row: Json = {"name": share.name, "self_ns": share.self_ns, "share": share.fraction}
     if group := share.group:
-        return row | {"count": group.count, "device_ns": group.device_ns, "members": group.layers}
+        return row | {
+            "count": group.count,
+            "device_ns": group.device_ns,
+            "total_ns": group.total_ns,
+            "members": group.layers,
+        }
     if layer := share.layer:
         shown = {"name": titles[layer.id], "inputs": layer.inputs[:_MOST_LINKS], "order": order.get(layer.id)}
         return row | dataclasses.asdict(layer) | shown

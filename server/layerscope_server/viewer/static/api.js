@@ -7,7 +7,7 @@ const data = document.getElementById("embedded")?.textContent;
 export const embedded = data ? JSON.parse(data) : null;
 
 /** What tells one embedded answer from another. viewer/offline.py has the same list. */
-const DISTINGUISHING = ["network", "by", "number", "layered", "offset"];
+const DISTINGUISHING = ["network", "by", "number", "layered", "offset", "where"];
 /** Past this many rows, a table or a graph says that it has only the first. */
 const MOST_ROWS = 20_000;
 
@@ -24,10 +24,22 @@ export async function request(path, options = {}) {
   return answer;
 }
 
+/** Parts of a page that ask the same thing at once share the answer. @type {Map<string, Promise<any>>} */
+const underWay = new Map();
+
 /** @param {string} path @param {Query} query @returns {Promise<any>} */
 export async function get(path, query = {}) {
-  if (!embedded) return request(path + queryString(query));
-  const answer = embedded.answers[path + queryString(Object.fromEntries(DISTINGUISHING.map((n) => [n, query[n]])))];
+  if (!embedded) {
+    const url = path + queryString(query);
+    if (!underWay.has(url))
+      underWay.set(
+        url,
+        request(url).finally(() => underWay.delete(url)),
+      );
+    return underWay.get(url);
+  }
+  const names = DISTINGUISHING.filter((name) => name !== "where" || !/\/(inference|explain)$/.test(path));
+  const answer = embedded.answers[path + queryString(Object.fromEntries(names.map((name) => [name, query[name]])))];
   if (!answer) throw new ApiError("This file does not hold that. `layerscope view` shows the whole recording.");
   return answer;
 }

@@ -2,7 +2,7 @@
 
 import { embedded, get, getAll } from "./api.js";
 import { Feed } from "./feed.js";
-import { lasting, link, setting } from "./route.js";
+import { current, lasting, link, setting } from "./route.js";
 
 export class Context {
   /** @type {((ended: boolean) => void)[]} */
@@ -23,7 +23,11 @@ export class Context {
 
   /** Which inferences the page is about, as parameters of the API. */
   get asked() {
-    return { network: this.network, warmup: this.warmup, where: embedded ? "" : setting("where") };
+    return {
+      network: this.network,
+      warmup: this.warmup,
+      where: embedded && current().page === "inference" ? "" : setting("where"),
+    };
   }
 
   /** The conditions on attributes. */
@@ -82,6 +86,16 @@ export class Context {
   profile(by = "layer") {
     const percentiles = setting("percentiles") || this.about.percentiles;
     return getAll(`recordings/${this.id}/report`, { ...this.asked, by, percentiles });
+  }
+
+  /** @returns {Promise<Paged<TreeRow>>} */
+  tree() {
+    return getAll(`recordings/${this.id}/tree`, this.asked);
+  }
+
+  /** @param {Query} query @returns {Promise<Slices>} */
+  slices(query) {
+    return getAll(`recordings/${this.id}/slices`, { ...this.asked, ...query });
   }
 
   /** @returns {Promise<Paged<Histogram & {id: string}>>} */

@@ -1,6 +1,6 @@
 // Choosing inferences by their attributes, and finding those of one request.
 
-import { ApiError } from "./api.js";
+import { ApiError, embedded } from "./api.js";
 import { h } from "./dom.js";
 import { count, duration } from "./format.js";
 import { changed, go } from "./route.js";
@@ -23,7 +23,7 @@ export function filters({ where }) {
   const without = (/** @type {string} */ condition) => narrowTo(where.filter((other) => other !== condition));
   return [
     ...where.map((condition) => button(`${condition} ×`, () => without(condition), `Remove ${condition}`)),
-    field("Where", "Where, as in batch>1", (text) => narrowTo([...where, text])),
+    !embedded && field("Where", "Where, as in batch>1", (text) => narrowTo([...where, text])),
   ];
 }
 

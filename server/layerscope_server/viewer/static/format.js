@@ -41,6 +41,10 @@ export function moment(ns, step) {
 /** In the browser's time zone. @param {string | null} iso */
 export const date = (iso) => (iso ? new Date(iso).toLocaleString("sv-SE") : "");
 
+/** Without its middle, if it has more letters. @param {string} text @param {number} most */
+export const shortened = (text, most) =>
+  text.length > most ? `${text.slice(0, most >> 2)}…${text.slice(1 + (most >> 2) - most)}` : text;
+
 /** @param {Listed} recording */
 export const processName = (recording) => recording.process || "unnamed process";
 

@@ -1,181 +1,307 @@
-// Draws a network, with each layer coloured by its time.
+// Draws a network's blocks and connections, coloured by time. Only what is in or near the view is in the page.
 
 import { fill, h, svg } from "./dom.js";
-import { duration, matches, percent } from "./format.js";
-import { NODE, layOut } from "./graph_layout.js";
+import { duration, percent, shortened } from "./format.js";
+import { Layout, NODE, opOf } from "./graph_layout.js";
+import { remember, setting } from "./route.js";
+import { Opened, ancestors, heaviest, isMatch, weight } from "./tree.js";
 import { hideTip, showTip } from "./widgets.js";
 
-/** As in the ranking: the host only launches a device's work. @param {Layer} layer */
-export const weight = (layer) => Math.max(layer.self_ns, layer.device_ns);
+const FIRST_NODES = 24;
+const [LEAST_ZOOM, LEGIBLE, MOST_ZOOM] = [0.1, 0.35, 2];
+const AHEAD = 400; // pixels that are drawn beyond the view
+const DRAG_PIXELS = 4;
+
+/** @typedef {import("./graph_layout.js").Box} Box */
 
 export class Graph {
   element = h("div", { class: "graph" });
-  /** Every layer as a bar, in the graph's order: a map of where the time is. */
-  skyline = h("div", { class: "skyline" });
-  zoom = 1;
-  #window = svg("rect", { class: "window", height: 100 });
-  /** @type {Layer[]} */
-  #layers = [];
-  /** @type {ReturnType<typeof layOut> | null} */
-  #layout = null;
-  #selected = "";
-  #query = "";
-  #pick;
+  /** @type {Layout | undefined} */
+  layout;
+  /** The time that the hottest colour stands for. */
+  most = 1;
+  #zoom = Math.min(MOST_ZOOM, Math.max(LEAST_ZOOM, Number(setting("zoom")) || 1));
+  #opened = new Opened();
+  #picture = svg("svg");
+  #drawn = { x: 0, y: 0 };
+  /** The blocks that match the search, or hold one that does. @type {Set<Block> | null} */
+  #found = null;
+  #changed;
 
-  /** @param {AbortSignal} signal @param {(id: string) => void} pick */
-  constructor(signal, pick) {
-    this.#pick = pick;
-    const observer = new ResizeObserver(() => requestAnimationFrame(() => this.show()));
-    observer.observe(this.element, { box: "border-box" });
+  /** @param {AbortSignal} signal @param {() => void} changed is called when the selection or the open blocks have */
+  constructor(signal, changed) {
+    this.#changed = changed;
+    const { element } = this;
+    const observer = new ResizeObserver(() => requestAnimationFrame(() => this.#draw()));
+    observer.observe(element, { box: "border-box" });
     signal.addEventListener("abort", () => observer.disconnect());
-    this.element.addEventListener("scroll", () => this.#markWindow());
-    this.element.addEventListener("keydown", (event) => this.#walk(event));
-    this.element.addEventListener(
-      "wheel",
-      (event) => {
-        if (!event.ctrlKey && this.element.scrollHeight <= this.element.clientHeight)
-          this.element.scrollLeft += event.deltaY;
-      },
-      { passive: true },
-    );
-  }
-
-  get flows() {
-    return this.#layout?.flows;
-  }
-
-  /** In the order that they are drawn. */
-  get layers() {
-    return [...(this.#layout?.nodes.values() ?? [])].map((node) => node.layer);
-  }
-
-  /** @param {Layer[]} layers */
-  show(layers = this.#layers) {
-    this.#layers = layers;
-    if (!layers.length) return;
-    const { nodes, edges, width, height } = (this.#layout = layOut(
-      layers,
-      (this.element.offsetHeight - 16) / this.zoom,
-    ));
-    const most = Math.max(1, ...this.layers.map(weight));
-    const lines = edges.map(({ from, to, path }) =>
-      svg("path", { d: path, class: "edge", "data-ends": `${from} ${to}` }),
-    );
-    const size = { viewBox: `0 0 ${width} ${height}`, width: width * this.zoom, height: height * this.zoom };
-    fill(this.element, svg("svg", size, ...lines, ...[...nodes.values()].map((node) => this.#node(node, most))));
-    const bars = this.layers.map((layer, place) => {
-      const tall = Math.max(2, (100 * weight(layer)) / most);
-      const bar = svg("rect", { x: place, y: 100 - tall, width: 0.86, height: tall });
-      return svg("g", this.#handlers(layer), svg("rect", { class: "target", x: place, width: 1, height: 100 }), bar);
+    element.addEventListener("scroll", () => {
+      const moved = Math.max(Math.abs(element.scrollLeft - this.#drawn.x), Math.abs(element.scrollTop - this.#drawn.y));
+      if (moved > AHEAD / 2) this.#draw();
     });
-    fill(
-      this.skyline,
-      svg(
-        "svg",
-        { viewBox: `0 0 ${Math.max(60, bars.length)} 100`, preserveAspectRatio: "none", "aria-hidden": "true" },
-        this.#window,
-        ...bars,
-      ),
+    element.addEventListener("keydown", (event) => this.#press(event));
+    const wheel = (/** @type {WheelEvent} */ event) => {
+      if (!event.ctrlKey) return;
+      event.preventDefault();
+      this.zoom(Math.exp(-Math.max(-100, Math.min(100, event.deltaY)) / 400), event);
+    };
+    element.addEventListener("wheel", wheel, { passive: false });
+    this.#panOnDrag();
+  }
+
+  get selected() {
+    return this.layout?.byKey.get(setting("layer"));
+  }
+
+  /** @param {import("./tree.js").Tree} tree */
+  show(tree) {
+    const isFirst = !this.layout;
+    const layout = (this.layout = new Layout(tree, (node) => this.#opened.has(node)));
+    // Of some twins, the first shows what they all are like.
+    const later = new Set(tree.blocks.flatMap(({ twins }) => twins.filter((twin) => twin !== twins[0])));
+    this.#opened.start(() => heaviest(layout.root.children, FIRST_NODES, (node) => !later.has(node)));
+    if (!this.element.contains(this.#picture)) fill(this.element, this.#picture);
+    this.search();
+    if (isFirst && this.selected) return this.select(this.selected);
+    if (isFirst && !setting("zoom")) this.#zoom = Math.min(1.25, Math.max(0.8, this.#fitting()));
+    this.#refresh();
+    if (isFirst) this.element.scrollLeft = (this.element.scrollWidth - this.element.clientWidth) / 2;
+  }
+
+  /** Dims what does not match the URL's search. */
+  search() {
+    const found = this.layout?.nodes.filter((node) => isMatch(node, setting("q"))) ?? [];
+    this.#found = setting("q") ? new Set(found.flatMap((node) => [...ancestors(node), node])) : null;
+    this.#draw();
+  }
+
+  /** Opens the way to it, and brings it into view. @param {Block | null} node @param {boolean} [focus] */
+  select(node, focus) {
+    remember({ layer: node?.key });
+    const closed = node ? ancestors(node).filter((around) => around.parent && !this.#opened.has(around)) : [];
+    this.#open(closed, true);
+    this.#refresh();
+    if (!node || !this.layout) return;
+    const [{ x, y, width }, view] = [this.layout.box(node), this.#view(0)];
+    const [right, bottom] = [x + Math.min(width, view.width), y + 2 * NODE.height];
+    if (x < view.x || right > view.x + view.width)
+      this.element.scrollLeft += ((x + right - view.width) / 2 - view.x) * this.#zoom;
+    if (y < view.y || bottom > view.y + view.height)
+      this.element.scrollTop += (y - view.height / 3 - view.y) * this.#zoom;
+    this.#draw();
+    const element = this.element.querySelector(".node.selected");
+    if (focus && element instanceof SVGElement) element.focus({ preventScroll: true });
+  }
+
+  /** @param {boolean} open */
+  setAll(open) {
+    this.#opened.setAll(open);
+    this.layout?.forget();
+    if (!open) remember({ layer: null });
+    this.select(this.selected ?? null);
+    if (!this.selected) this.element.scrollTo((this.element.scrollWidth - this.element.clientWidth) / 2, 0);
+  }
+
+  /** @param {number} factor @param {MouseEvent} [about] stays where it is. By default, the middle does */
+  zoom(factor, about) {
+    const frame = this.element.getBoundingClientRect();
+    const [x, y] = about ? [about.clientX - frame.x, about.clientY - frame.y] : [frame.width / 2, frame.height / 2];
+    const view = this.#view(0);
+    const point = { x: view.x + x / this.#zoom, y: view.y + y / this.#zoom };
+    this.#keepingInPlace(
+      () => point,
+      () => (this.#zoom = Math.min(MOST_ZOOM, Math.max(LEAST_ZOOM, Math.round(1000 * this.#zoom * factor) / 1000))),
     );
-    this.#markWindow();
-    this.mark(this.#selected, this.#query);
+    remember({ zoom: this.#zoom });
   }
 
-  /** Outlines the selected layer, and dims those that do not match. @param {string} selected @param {string} query */
-  mark(selected, query) {
-    [this.#selected, this.#query] = [selected, query];
-    const entry = this.#layout?.nodes.has(selected) ? selected : this.layers[0]?.id;
-    for (const element of [this.element, this.skyline].flatMap((part) => [...part.querySelectorAll("g")])) {
-      const layer = this.#layout?.nodes.get(element.dataset.id ?? "")?.layer;
-      element.classList.toggle("selected", layer?.id === selected);
-      element.classList.toggle("dimmed", !matches(query, layer?.name, layer?.op, layer?.backend));
-      if (element.dataset.key) element.tabIndex = layer?.id === entry ? 0 : -1;
-    }
-    for (const edge of this.element.querySelectorAll("path")) {
-      edge.classList.toggle("selected", edge.dataset.ends?.split(" ").includes(selected));
-    }
+  fit() {
+    this.zoom(this.#fitting() / this.#zoom);
   }
 
-  /** @param {boolean} [focus] */
-  reveal(focus) {
-    const node = this.element.querySelector("g.selected");
-    node?.scrollIntoView({ block: "nearest", inline: "nearest" });
-    if (focus && node instanceof SVGElement) node.focus();
+  #fitting() {
+    const { width, height } = this.layout?.inside(this.layout.root) ?? { width: 1, height: 1 };
+    return Math.min((this.element.clientWidth - 4) / width, (this.element.clientHeight - 4) / height);
   }
 
-  /** Shades the skyline behind the layers that are in view, unless they all are. */
-  #markWindow() {
-    const nodes = [...(this.#layout?.nodes.values() ?? [])];
-    const [left, right] = [0, this.element.clientWidth].map((x) => (this.element.scrollLeft + x) / this.zoom);
-    const seen = nodes.flatMap(({ x, width }, place) => (x + width > left && x < right ? [place] : []));
-    this.#window.setAttribute("x", String(seen[0] ?? 0));
-    this.#window.setAttribute("width", String(seen.length < nodes.length ? seen.length : 0));
+  /** @param {Block[]} nodes @param {boolean} open */
+  #open(nodes, open) {
+    this.#opened.set(nodes, open, this.layout?.nodes ?? []);
+    this.layout?.forget(nodes);
   }
 
-  /** @param {Layer} layer */
-  #handlers(layer) {
-    const times = layer.count ? `${duration(layer.self_ns)} self, p50 ${duration(layer.p50_ns)}` : "It has no times";
-    return {
-      "data-id": layer.id,
-      onclick: () => this.#pick(layer.id),
-      onpointermove: (/** @type {MouseEvent} */ event) => showTip(event, layer.name, layer.op, times, layer.shapes),
+  /** @param {Block} node */
+  #toggle(node, open = !this.#opened.has(node)) {
+    const middle = () => {
+      const { x = 0, y = 0, width = 0 } = this.layout?.box(node) ?? {};
+      return { x: x + width / 2, y };
+    };
+    hideTip();
+    this.#keepingInPlace(middle, () => this.#open(node.children.length ? [node] : [], open));
+    this.select(node, true);
+  }
+
+  /** @param {() => {x: number, y: number}} point is in the graph's own units @param {() => unknown} change */
+  #keepingInPlace(point, change) {
+    const onScreen = () => {
+      const [view, { x, y }] = [this.#view(0), point()];
+      return [(x - view.x) * this.#zoom, (y - view.y) * this.#zoom];
+    };
+    const before = onScreen();
+    change();
+    this.#resize();
+    const after = onScreen();
+    this.element.scrollBy(after[0] - before[0], after[1] - before[1]);
+    this.#draw();
+  }
+
+  /** In the graph's own units. @param {number} margin in pixels @returns {Box} */
+  #view(margin) {
+    const [frame, picture] = [this.element.getBoundingClientRect(), this.#picture.getBoundingClientRect()];
+    const [x, y] = [frame.x - picture.x - margin, frame.y - picture.y - margin].map((pixels) => pixels / this.#zoom);
+    const [width, height] = [this.element.clientWidth, this.element.clientHeight].map(
+      (n) => (n + 2 * margin) / this.#zoom,
+    );
+    return { x, y, width, height };
+  }
+
+  /** Those that no closed block hides, in the order of a walk. @returns {Block[]} */
+  #inSight(holder = this.layout?.root) {
+    return holder?.children.flatMap((node) => [node, ...(this.#opened.has(node) ? this.#inSight(node) : [])]) ?? [];
+  }
+
+  #refresh() {
+    this.most = this.#inSight().reduce((most, node) => Math.max(most, this.#opened.has(node) ? 0 : weight(node)), 1);
+    this.#resize();
+    this.#draw();
+    this.#changed();
+  }
+
+  #resize() {
+    const { width = 0, height = 0 } = this.layout?.inside(this.layout.root) ?? {};
+    const size = { viewBox: `0 0 ${width} ${height}`, width: width * this.#zoom, height: height * this.#zoom };
+    for (const [name, value] of Object.entries(size)) this.#picture.setAttribute(name, String(value));
+  }
+
+  #draw() {
+    const { layout, selected } = this;
+    if (!layout) return;
+    this.#drawn = { x: this.element.scrollLeft, y: this.element.scrollTop };
+    const view = this.#view(AHEAD);
+    // The keyboard's way in has to be in the page, wherever it is.
+    const entry =
+      selected && ancestors(selected).every((x) => !x.parent || this.#opened.has(x))
+        ? selected
+        : layout.root.children[0];
+    const needed = new Set([...ancestors(entry), entry]);
+    /** @param {Block} holder @param {number} left @param {number} top @returns {SVGElement[]} */
+    const inside = (holder, left, top) => {
+      const { boxes, edges } = layout.inside(holder);
+      const isNear = (/** @type {number} */ from, /** @type {number} */ to) =>
+        top + to > view.y && top + from < view.y + view.height;
+      const lines = edges
+        .filter((edge) => isNear(edge.top, edge.bottom))
+        .map(({ from, to, path }) => {
+          const kinds = `edge${layout.flows ? "" : " guessed"}${[from, to].includes(selected?.key ?? "") ? " selected" : ""}`;
+          return svg("path", { d: path, class: kinds, "data-ends": `${from} ${to}` });
+        });
+      const parts = [...boxes].flatMap(([key, box]) => {
+        const node = layout.byKey.get(key);
+        if (!node)
+          return [svg("circle", { class: "port", cx: box.x + box.width / 2, cy: box.y + box.height / 2, r: 3 })];
+        const isBeside = left + box.x + box.width < view.x || left + box.x > view.x + view.width;
+        if ((isBeside || !isNear(box.y, box.y + box.height)) && !needed.has(node)) return [];
+        const within = this.#opened.has(node) ? inside(node, left + box.x, top + box.y) : [];
+        return [
+          svg("g", { transform: `translate(${box.x} ${box.y})` }, ...this.#node(node, box, node === entry), ...within),
+        ];
+      });
+      return [...lines, ...parts];
+    };
+    const arrow = {
+      id: "arrow",
+      viewBox: "0 0 8 8",
+      refX: 7,
+      refY: 4,
+      markerWidth: 5.5,
+      markerHeight: 5.5,
+      orient: "auto",
+    };
+    fill(this.#picture, svg("marker", arrow, svg("path", { d: "M0 0L8 4L0 8z" })), ...inside(layout.root, 0, 0));
+  }
+
+  /** An open block has a frame, with this as its heading. @param {Block} node @param {Box} box @param {boolean} isEntry */
+  #node(node, { width, height }, isEntry) {
+    const [isOpen, isBlock, heat] = [this.#opened.has(node), node.children.length > 0, weight(node) / this.most];
+    const figure = !node.count ? "" : node.layer?.kernel ? duration(node.device_ns) : percent(node.share);
+    const kinds = {
+      node: true,
+      ...{ block: isBlock, open: isOpen, hot: !isOpen && heat > 0.62, idle: !node.count },
+      ...{ selected: node.key === setting("layer"), dimmed: this.#found && !this.#found.has(node) },
+    };
+    const times = node.count ? `${duration(node.total_ns)} total, ${duration(node.self_ns)} self` : "It has no times";
+    const about = {
+      class: Object.entries(kinds)
+        .flatMap(([name, holds]) => (holds ? name : []))
+        .join(" "),
+      role: "button",
+      tabindex: isEntry ? 0 : -1,
+      "aria-label": `${node.name} ${figure}`,
+      "aria-expanded": isBlock && String(isOpen),
+      "data-key": `node ${node.key}`,
+      "--heat": `${(100 * Math.min(1, heat)).toFixed(1)}%`,
+      onclick: () => this.#toggle(node),
+      onpointermove: (/** @type {MouseEvent} */ event) => showTip(event, node.name, node.op, times, node.layer?.shapes),
       onpointerleave: hideTip,
     };
-  }
-
-  /** @param {import("./graph_layout.js").Placed} node @param {number} most */
-  #node({ layer, x, y, width, dot }, most) {
-    const heat = weight(layer) / most;
-    const room = Math.round((width - NODE.padding) / NODE.letter);
-    const name = layer.name.length > room ? `…${layer.name.slice(1 - room)}` : layer.name;
-    const op = layer.op && layer.op !== layer.name && name.length + layer.op.length + 1 < room ? layer.op : null;
-    const share = layer.count && layer.share !== null ? percent(layer.share) : "";
-    const kind = `node${heat > 0.62 ? " hot" : ""}${layer.count ? "" : " idle"}`;
-    const about = {
-      class: kind,
-      role: "button",
-      "aria-label": `${layer.name} ${share}`,
-      "data-key": `node ${layer.id}`,
-    };
-    return svg(
-      "g",
-      {
-        ...about,
-        ...this.#handlers(layer),
-        transform: `translate(${x} ${y})`,
-        "--heat": `${(100 * heat).toFixed(1)}%`,
-      },
-      dot !== null && svg("circle", { cx: dot - x, cy: NODE.height / 2, r: 3 }),
-      svg("rect", { width, height: NODE.height, rx: 4 }),
-      svg("text", { x: 7, y: 14 }, name, op && svg("tspan", { dx: 6 }, op)),
-      svg("text", { x: width - 6, y: 14, class: "value" }, share),
-    );
+    const label = (isBlock ? (isOpen ? "− " : "+ ") : "") + shortened(node.label, NODE.longest);
+    const texts = this.#zoom >= LEGIBLE && [
+      svg("text", { x: 9, y: 18 }, label, opOf(node) && svg("tspan", { dx: 6 }, shortened(opOf(node), 18))),
+      svg("text", { x: width - 8, y: 18, class: "value" }, figure),
+    ];
+    const own = svg("g", about, svg("rect", { width, height: NODE.height, rx: 5 }), ...(texts || []));
+    return isOpen ? [svg("rect", { class: "frame", width, height, rx: 5 }), own] : [own];
   }
 
   /** @param {KeyboardEvent} event */
-  #walk(event) {
-    const nodes = [...(this.#layout?.nodes.values() ?? [])];
-    const place = nodes.findIndex(
-      ({ layer }) => event.target instanceof SVGElement && layer.id === event.target.dataset.id,
-    );
+  #press(event) {
+    const nodes = this.#inSight();
+    const key = event.target instanceof SVGElement && event.target.dataset.key;
+    const place = nodes.findIndex((node) => key === `node ${node.key}`);
     const here = nodes[place];
-    /** @param {number} step */
-    const beside = (step) =>
-      nodes
-        .filter(({ column }) => column === here.column + step)
-        .sort((a, b) => Math.abs(a.y - here.y) - Math.abs(b.y - here.y))[0];
-    const next =
-      here &&
-      {
-        Enter: here,
-        ArrowDown: nodes[place + 1],
-        ArrowUp: nodes[place - 1],
-        ArrowRight: beside(1),
-        ArrowLeft: beside(-1),
-      }[event.key];
-    if (!next) return;
+    const goTo = (/** @type {Block | null | undefined} */ node) => node?.parent && this.select(node, true);
+    /** @type {Record<string, () => unknown>} */
+    const actions = {
+      ...Object.fromEntries(["w", "+", "="].map((name) => [name, () => this.zoom(1.25)])),
+      ...Object.fromEntries(["s", "-"].map((name) => [name, () => this.zoom(0.8)])),
+      0: () => this.fit(),
+      ...(here && {
+        Enter: () => this.#toggle(here),
+        ArrowDown: () => goTo(nodes[place + 1]),
+        ArrowUp: () => goTo(nodes[place - 1]),
+        ArrowRight: () => this.#toggle(here, true),
+        ArrowLeft: () => (this.#opened.has(here) ? this.#toggle(here, false) : goTo(here.parent)),
+      }),
+    };
+    if (!Object.hasOwn(actions, event.key) || event.ctrlKey || event.metaKey || event.altKey) return;
     event.preventDefault();
-    this.#pick(next.layer.id);
-    this.reveal(true);
+    actions[event.key]();
+  }
+
+  #panOnDrag() {
+    /** @type {{x: number, y: number} | null} */
+    let last = null;
+    this.element.addEventListener("pointerdown", (event) => {
+      const isOnScrollbar = event.target === this.element && event.offsetX >= this.element.clientWidth;
+      last = event.pointerType === "mouse" && !isOnScrollbar ? { x: event.clientX, y: event.clientY } : null;
+    });
+    this.element.addEventListener("pointermove", (event) => {
+      if (!last || event.buttons !== 1) return;
+      const [x, y] = [last.x - event.clientX, last.y - event.clientY];
+      if (!this.element.hasPointerCapture(event.pointerId) && Math.hypot(x, y) < DRAG_PIXELS) return;
+      this.element.setPointerCapture(event.pointerId); // so that the drag does not end as a click on a node
+      this.element.scrollBy(x, y);
+      last = { x: event.clientX, y: event.clientY };
+    });
   }
 }

@@ -1,132 +1,184 @@
-// Places a network's layers one to a row, in columns that wrap like a newspaper's, so that a deep network fills the
-// screen at a readable size. Connections run on rails beside the layers, as branches do in a commit graph.
+// Places a network's blocks. Each open block's own children are laid out by dagre, and it then counts as one node.
+// So no layout is large, however many layers there are, and opening a block lays out only what is around it.
 
-export const NODE = { height: 20, letter: 6.1, padding: 54 };
-const [NARROWEST, WIDEST] = [120, 290];
-const PITCH = 23;
-const GUTTER = 22;
-const MARGIN = 18;
-const RAIL = 11;
-const WIDEST_RAILS = 150;
-const DEEPEST = 8;
+import { Graph, layout } from "./dagre.esm.js";
+import { ancestors, block } from "./tree.js";
 
-/** @typedef {{layer: Layer, x: number, y: number, width: number, column: number, dot: number | null}} Placed */
-
-/** @param {Layer} a @param {Layer} b */
-const inRunOrder = (a, b) =>
-  (a.order ?? Number.MAX_VALUE) - (b.order ?? Number.MAX_VALUE) || Number(BigInt(a.id) - BigInt(b.id));
+export const NODE = { height: 28, letter: 6.6, figures: 74, longest: 44 };
+const FRAME = { top: 30, side: 12, bottom: 10 };
+const PORT = 8;
+const MOST_CHILDREN = 48;
+const [ENTRY, EXIT] = ["entry", "exit"];
 
 /**
- * Each layer once, depth first, with no recursion: a chain can be thousands long.
- * @param {Layer[]} starts @param {(layer: Layer) => Layer[]} next @param {boolean} afterwards puts a layer after those
+ * @typedef {{x: number, y: number, width: number, height: number}} Box
+ * @typedef {{from: string, to: string, path: string, top: number, bottom: number}} Edge
+ * @typedef {{width: number, height: number, boxes: Map<string, Box>, edges: Edge[]}} Inside
  */
-function walk(starts, next, afterwards) {
-  const [entered, left] = [new Set(), new Set()];
-  for (const stack = [...starts].reverse(); stack.length;) {
-    const layer = stack[stack.length - 1];
-    if (entered.has(layer)) left.add(stack.pop());
-    else {
-      entered.add(layer);
-      stack.push(
-        ...next(layer)
-          .filter((other) => !entered.has(other))
-          .reverse(),
-      );
-    }
-  }
-  return /** @type {Layer[]} */ ([...(afterwards ? left : entered)]);
+
+/** A step of a path has run when its first layer has. @param {Block} node @returns {number} */
+function inRunOrder(node) {
+  const orders = new Map(node.children.map((child) => [child, inRunOrder(child)]));
+  node.children.sort((a, b) => (orders.get(a) ?? 0) - (orders.get(b) ?? 0));
+  return Math.min(node.layer?.order ?? Number.MAX_VALUE, orders.get(node.children[0]) ?? Number.MAX_VALUE);
 }
 
-/**
- * A layer comes after its inputs, a branch stays together, and a constant is next to its use.
- * @param {Layer[]} layers
- */
-function byConnection(layers) {
-  const byId = new Map(layers.map((layer) => [layer.id, layer]));
-  const inputs = (/** @type {Layer} */ layer) =>
-    layer.inputs
-      .flatMap((id) => byId.get(id) ?? [])
-      .sort((a, b) => Number(!a.inputs.length) - Number(!b.inputs.length) || inRunOrder(a, b));
-  const used = new Set(layers.flatMap((layer) => layer.inputs));
-  const rows = walk([...layers.filter(({ id }) => !used.has(id)), ...layers], inputs, true);
-  // A layer's output keeps its rail until the last layer that uses it.
-  const lastUse = new Map(rows.flatMap((layer, row) => layer.inputs.map((id) => [id, row])));
-  /** @type {number[]} */
-  const takenUntil = [];
-  const places = rows.map((layer, row) => {
-    const free = takenUntil.findIndex((until) => until <= row);
-    const rail = free < 0 ? takenUntil.length : free;
-    takenUntil[rail] = lastUse.get(layer.id) ?? row;
-    return rail;
+/** Too many siblings are divided into blocks of neighbours. @param {Block} node */
+function divide(node) {
+  node.children.forEach(divide);
+  while (node.children.length > MOST_CHILDREN) {
+    const size = Math.min(MOST_CHILDREN / 2, Math.ceil(node.children.length / (MOST_CHILDREN / 4)));
+    node.children = Array.from({ length: Math.ceil(node.children.length / size) }, (_, at) => {
+      const children = node.children.slice(at * size, (at + 1) * size);
+      const [first, last] = [children[0], children[children.length - 1]];
+      if (first === last) return first;
+      const label = `${first.label.split(" … ")[0]} … ${last.label.split(" … ").at(-1)}`;
+      const made = block({ key: `${first.key}r${children.length}`, name: label, parent: node, children });
+      for (const child of children) {
+        child.parent = made;
+        for (const name of /** @type {const} */ (["total_ns", "device_ns", "share", "count"]))
+          made[name] += child[name];
+      }
+      return made;
+    });
+  }
+}
+
+/** @param {Block} node @returns {Block[]} */
+const walk = (node) => node.children.flatMap((child) => [child, ...walk(child)]);
+
+/** @param {{x: number, y: number}[]} points */
+function curve(points) {
+  const text = (/** @type {{x: number, y: number}} */ { x, y }) => `${x.toFixed(1)} ${y.toFixed(1)}`;
+  const bends = points.slice(1, -1).map((point, at) => {
+    const next = points[at + 2];
+    return `Q${text(point)} ${text(at + 3 < points.length ? { x: (point.x + next.x) / 2, y: (point.y + next.y) / 2 } : next)}`;
   });
-  return { rows, places };
+  return `M${text(points[0])}${bends.join("") || `L${text(points[1])}`}`;
 }
 
-/** A layer comes under the one that contains it. @param {Layer[]} layers */
-function byNesting(layers) {
-  /** @type {Map<string | null, Layer[]>} */
-  const children = new Map(layers.map(({ id }) => [id, []]));
-  for (const layer of layers) children.get(layer.parent)?.push(layer);
-  const tops = layers.filter(({ parent }) => !children.has(parent));
-  const rows = walk([...tops, ...layers], ({ id }) => children.get(id) ?? [], false);
-  /** @type {Map<string | null, number>} */
-  const depths = new Map();
-  for (const { id, parent } of rows) depths.set(id, Math.min(DEEPEST, (depths.get(parent) ?? -1) + 1));
-  return { rows, places: [...depths.values()] };
+/** Twins have the same layout, and so has a live network from one refresh to the next. @type {Map<string, any>} */
+const known = new Map();
+
+/** @param {[number, number][]} sizes @param {[number, number][]} pairs are of places among those */
+function layOut(sizes, pairs) {
+  const signature = JSON.stringify([sizes, pairs]);
+  if (!known.has(signature)) {
+    const graph = new Graph().setGraph({ nodesep: 14, ranksep: 22, edgesep: 10 });
+    sizes.forEach(([width, height], at) => graph.setNode(String(at), { width, height }));
+    for (const [from, to] of pairs) graph.setEdge(String(from), String(to), {});
+    layout(graph);
+    const centres = sizes.map((_, at) => graph.node(String(at)));
+    const lines = pairs.map(([from, to]) => graph.edge(String(from), String(to)).points);
+    if (known.size > 2000) known.clear();
+    known.set(signature, { ...graph.graph(), centres, lines });
+  }
+  return /** @type {{width: number, height: number, centres: Box[], lines: Box[][]}} */ (known.get(signature));
 }
 
-/**
- * If no layer has inputs, as with PyTorch and ONNX Runtime, it shows their nesting in the order that they ran.
- * @param {Layer[]} all @param {number} room is the height to fill
- */
-export function layOut(all, room) {
-  const used = new Set(all.flatMap((layer) => layer.inputs));
-  const flows = used.size > 0;
-  const layers = all.filter((layer) => !flows || !layer.parent || layer.inputs.length || used.has(layer.id));
-  const { rows, places } = (flows ? byConnection : byNesting)(layers.sort(inRunOrder));
-  const columns = Math.ceil(rows.length / Math.max(4, Math.floor((room - 2 * MARGIN) / PITCH)));
-  const perColumn = Math.ceil(rows.length / columns);
-  const height = 2 * MARGIN + (perColumn - 1) * PITCH + NODE.height;
-  const rails = 1 + Math.max(0, ...places);
-  const step = Math.min(RAIL, WIDEST_RAILS / rails);
-  const indent = (/** @type {number} */ row) => (flows ? rails * step + 4 : places[row] * RAIL);
-  /** @type {Map<string, Placed & {row: number}>} */
-  const nodes = new Map();
-  const lefts = [MARGIN];
-  for (let column = 0; column < columns; column++) {
-    const first = column * perColumn;
-    const members = rows.slice(first, first + perColumn);
-    const needs = members.map(({ name, op }, n) => {
-      const letters = name.length + (op && !flows ? op.length + 2 : 0);
-      return indent(first + n) + Math.min(WIDEST, Math.max(NARROWEST, NODE.padding + NODE.letter * letters));
-    });
-    members.forEach((layer, n) => {
-      const [row, left] = [first + n, lefts[column]];
-      const dot = flows ? left + (places[row] + 0.5) * step : null;
-      const width = Math.max(...needs) - indent(row);
-      nodes.set(layer.id, { layer, row, column, dot, width, x: left + indent(row), y: MARGIN + n * PITCH });
-    });
-    lefts.push(lefts[column] + Math.max(...needs) + GUTTER);
+export class Layout {
+  /** By the block that holds both ends. @type {Map<Block, Map<string, [string, string]>>} */
+  #links = new Map();
+  /** @type {Map<Block, Inside>} */
+  #insides = new Map();
+  #isOpen;
+
+  /** It takes the tree's nodes over. @param {import("./tree.js").Tree} tree @param {(node: Block) => boolean} isOpen */
+  constructor(tree, isOpen) {
+    this.#isOpen = isOpen;
+    this.root = block({ key: "", name: "", children: [...tree.outermostNodes] });
+    for (const node of this.root.children) node.parent = this.root;
+    inRunOrder(this.root);
+    divide(this.root);
+    this.nodes = walk(this.root);
+    this.byKey = new Map(this.nodes.map((node) => [node.key, node]));
+    for (const target of this.nodes)
+      for (const source of target.layer?.inputs ?? []) this.#connect(this.byKey.get(source), target);
+    /** Whether the runtime named any connections. If not, each layer is followed by the one that ran next. */
+    this.flows = this.#links.size > 0;
+    for (const { children } of this.flows ? [] : [this.root, ...this.nodes])
+      children.slice(1).forEach((child, at) => this.#connect(children[at], child));
   }
 
-  /**
-   * Down the rail of `from`, through any columns between, and then into `to`.
-   * @param {Placed & {row: number}} from @param {Placed} to
-   */
-  function path(from, to) {
-    const rail = (/** @type {number} */ column) => lefts[column] + (places[from.row] + 0.5) * (flows ? step : RAIL);
-    const end = to.y + NODE.height / 2;
-    let line = `M${rail(from.column)} ${from.y + NODE.height / 2}`;
-    for (let column = from.column + 1; column <= to.column; column++) line += `V${height - 6}M${rail(column)} 6`;
-    const x = rail(to.column);
-    return `${line}V${end - RAIL}${to.dot === x ? `V${end}` : `Q${x} ${end} ${to.dot ?? to.x} ${end}`}`;
+  /** Call it when blocks have opened or closed. @param {Block[]} [changed] by default, any */
+  forget(changed) {
+    if (!changed) this.#insides.clear();
+    for (const node of changed?.flatMap(ancestors) ?? []) this.#insides.delete(node);
   }
-  const edges = [...nodes.values()].flatMap((to) =>
-    (flows ? to.layer.inputs : [to.layer.parent ?? ""]).flatMap((id) => {
-      const from = nodes.get(id);
-      // An edge that closes a cycle has no rail. The layer's details still list it.
-      return from && from.row < to.row ? [{ from: id, to: to.layer.id, path: path(from, to) }] : [];
-    }),
-  );
-  return { nodes, edges, flows, height, width: lefts[columns] - GUTTER + MARGIN };
+
+  /** Of an open block, from its top left corner. @param {Block} node @returns {Inside} */
+  inside(node) {
+    const found = this.#insides.get(node) ?? this.#work(node);
+    this.#insides.set(node, found);
+    return found;
+  }
+
+  /** Of one that is in sight. @param {Block} node @returns {Box} */
+  box(node) {
+    const [own, around] = node.parent ? [this.inside(node.parent).boxes.get(node.key), this.box(node.parent)] : [];
+    return own && around ? { ...own, x: around.x + own.x, y: around.y + own.y } : { x: 0, y: 0, width: 0, height: 0 };
+  }
+
+  /** A connection is drawn between siblings. In each block that it enters or leaves, it goes to a port.
+   * @param {Block | undefined} source @param {Block} target */
+  #connect(source, target) {
+    const [from, to] = [source ? [...ancestors(source), source] : [], [...ancestors(target), target]];
+    const level = from.findIndex((node, at) => node !== to[at]);
+    if (level < 0 || level >= to.length) return;
+    /** @param {Block} holder @param {string} first @param {string} second */
+    const add = (holder, first, second) => {
+      if (!this.#links.has(holder)) this.#links.set(holder, new Map());
+      this.#links.get(holder)?.set(`${first} ${second}`, [first, second]);
+    };
+    add(from[level - 1], from[level].key, to[level].key);
+    for (let at = level + 1; at < from.length; at++) add(from[at - 1], from[at].key, EXIT);
+    for (let at = level + 1; at < to.length; at++) add(to[at - 1], ENTRY, to[at].key);
+  }
+
+  /** @param {Block} node @returns {[number, number]} */
+  #size(node) {
+    const letters = Math.min(NODE.longest, node.label.length) + Math.min(18, opOf(node).length);
+    const width = Math.round(NODE.figures + NODE.letter * letters + (node.children.length ? 14 : 0));
+    if (!this.#isOpen(node)) return [width, NODE.height];
+    const inside = this.inside(node);
+    return [inside.width, inside.height];
+  }
+
+  /** @param {Block} node @returns {Inside} */
+  #work(node) {
+    const links = [...(this.#links.get(node)?.values() ?? [])];
+    const ports = [ENTRY, EXIT].filter((port) => links.some((link) => link.includes(port)));
+    const keys = [...node.children.map((child) => child.key), ...ports];
+    /** @type {[number, number][]} */
+    const sizes = [
+      ...node.children.map((child) => this.#size(child)),
+      ...ports.map(() => /** @type {[number, number]} */ ([PORT, PORT])),
+    ];
+    const placed = layOut(
+      sizes,
+      links.map(([from, to]) => [keys.indexOf(from), keys.indexOf(to)]),
+    );
+    const heading =
+      NODE.figures + 14 + NODE.letter * Math.min(NODE.longest + 18, node.label.length + opOf(node).length);
+    const width = Math.round(Math.max(placed.width + 2 * FRAME.side, heading));
+    const [left, top] = [(width - placed.width) / 2, node.parent ? FRAME.top : FRAME.bottom];
+    const boxes = sizes.map(([wide, high], at) => {
+      const { x, y } = placed.centres[at];
+      return { x: left + x - wide / 2, y: top + y - high / 2, width: wide, height: high };
+    });
+    const edges = links.map(([from, to], at) => {
+      const points = placed.lines[at].map(({ x, y }) => ({ x: left + x, y: top + y }));
+      const heights = points.map(({ y }) => y);
+      return { from, to, path: curve(points), top: Math.min(...heights), bottom: Math.max(...heights) };
+    });
+    return {
+      width,
+      height: top + placed.height + FRAME.bottom,
+      boxes: new Map(keys.map((key, at) => [key, boxes[at]])),
+      edges,
+    };
+  }
 }
+
+/** Unless its label says as much. @param {Block} node */
+export const opOf = ({ op, label }) => (op && !label.includes(op) ? op : "");

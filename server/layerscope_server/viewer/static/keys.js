@@ -9,6 +9,7 @@ const KEYS = [
   ["r", "The list of recordings"],
   ["/", "Search or filter. Enter finds the next match"],
   ["j k ↓ ↑", "Move through a table. Enter opens a row"],
+  ["← →", "Close or open a block, in a tree or the graph"],
   ["w s", "Zoom the chart that has the focus"],
   ["a d ← →", "Pan it. Home and End go to its ends"],
   ["0", "Show all of it"],

@@ -1,8 +1,16 @@
-// One layer's figures, and the shape of its durations.
+// The figures of one layer, with the shape of its durations, or of one block, with its twins.
 
 import { h, svg } from "./dom.js";
 import { count, duration, percent } from "./format.js";
-import { figure } from "./widgets.js";
+import { bar, figure, longName } from "./widgets.js";
+
+const MOST_TWINS = 48;
+
+/**
+ * @typedef {object} Surroundings
+ * @property {Map<string | undefined, Histogram>} histograms
+ * @property {(key: string) => string} [link] to the graph
+ */
 
 /** @param {Histogram | undefined} histogram */
 export function distribution(histogram) {
@@ -26,12 +34,46 @@ export function distribution(histogram) {
   );
 }
 
-/** @param {Layer} layer @param {Histogram | undefined} histogram @param {import("./dom.js").Child[]} more */
-export function layerDetail(layer, histogram, ...more) {
+/** @param {Block} block @param {Surroundings} surroundings */
+export function blockDetail(block, surroundings) {
+  if (block.layer) return layerDetail(block.layer, surroundings);
+  const { link } = surroundings;
+  const most = block.twins.reduce((greatest, twin) => Math.max(greatest, twin.total_ns), 1);
+  const slowest = new Set(block.twins.toSorted((a, b) => b.total_ns - a.total_ns).slice(0, MOST_TWINS));
+  const twins = block.twins
+    .filter((twin) => slowest.has(twin) && slowest.size > 1)
+    .map((twin) =>
+      h(
+        "a",
+        { href: link?.(twin.key), title: twin.name },
+        longName(twin.name),
+        bar(twin.total_ns / most, duration(twin.total_ns)),
+      ),
+    );
+  const times = { Total: block.total_ns, Self: block.self_ns, Device: block.device_ns };
+  const figures = Object.entries(times).map(([label, ns]) => ns > 0 && figure(label, duration(ns)));
+  return h(
+    "div",
+    { class: "detail" },
+    h(
+      "div",
+      {},
+      h("dl", {}, figure("Share", percent(block.share)), ...figures),
+      twins.length > 0 && h("div", { class: "twins" }, ...twins),
+      block.twins.length > MOST_TWINS &&
+        h("p", { class: "muted" }, `These are the slowest of ${count(block.twins.length)}.`),
+      link && !twins.length && h("p", {}, h("a", { href: link(block.key) }, "Show in the graph")),
+    ),
+  );
+}
+
+/** @param {Layer} layer @param {Surroundings} surroundings */
+export function layerDetail(layer, { histograms, link }) {
+  const histogram = layer.max_ns ? histograms.get(layer.id) : undefined;
   const facts = {
     Op: layer.op,
     Backend: layer.backend,
-    Share: layer.share === null ? null : percent(layer.share),
+    "Share of self": layer.share === null ? null : percent(layer.share),
     Count: count(layer.count),
     Failed: layer.failed ? count(layer.failed) : null,
   };
@@ -62,7 +104,7 @@ export function layerDetail(layer, histogram, ...more) {
         ...Object.entries(times).map(([label, ns]) => ns > 0 && figure(label, duration(ns))),
       ),
       layer.shapes && h("p", {}, h("code", {}, layer.shapes)),
-      ...more,
+      link && h("p", {}, h("a", { href: link(layer.id) }, "Show in the graph")),
     ),
   );
 }

@@ -1,21 +1,19 @@
 // The ranking of layers, operators or backends.
 
-import { embedded } from "./api.js";
-import { fill, h } from "./dom.js";
-import { count, duration, matches, percent, plural } from "./format.js";
+import { h } from "./dom.js";
+import { count, duration, matches, percent } from "./format.js";
 import { distribution, layerDetail } from "./layer_detail.js";
-import { changed, go, remember, setting } from "./route.js";
+import { setting } from "./route.js";
 import { Table, numbers } from "./table.js";
-import { bar, card, choice, empty, searchBox } from "./widgets.js";
+import { isLayer } from "./tree.js";
+import { bar, longName } from "./widgets.js";
 
-const TITLES = { layer: "Layer", op: "Operator", backend: "Backend" };
-
-/** @param {Ranked} row @returns {row is Layer} */
-export const isLayer = (row) => row.id !== undefined;
+/** @type {Record<string, string>} */
+const TITLES = { layer: "Layer", block: "Block", op: "Operator", backend: "Backend" };
 
 /** @param {string} title @param {"p50_ns" | "p95_ns" | "p99_ns" | "max_ns"} name */
 export const percentile = (title, name) =>
-  numbers(title, (/** @type {Partial<Times>} */ row) => (row.count ? row[name] : null), duration);
+  numbers(title, (/** @type {Partial<Times>} */ row) => (row.count && row.max_ns ? row[name] : null), duration);
 
 /** Time in no layer moves up to its rank, or a long table would hide it. @param {Ranked[]} rows */
 function inPlace(rows) {
@@ -28,90 +26,56 @@ function inPlace(rows) {
 }
 
 export class LayerTable {
-  /** @type {Profile | null} */
-  #profile = null;
-  /** @type {Map<string | undefined, Histogram>} */
-  #histograms = new Map();
   #greatest = 1;
-  #message = h("div");
-  #total = h("span", { class: "muted" });
+  #zoomed = false;
+  #surroundings;
   #table;
 
-  /** @param {import("./context.js").Context} context */
-  constructor(context) {
-    const offered = Object.entries(TITLES).filter(([by]) => !embedded || by === "layer" || by === embedded.by);
-    const [by, title] = offered.find(([by]) => by === (setting("by") || embedded?.by)) ?? offered[0];
-    this.by = by;
-    this.#table = new Table(this.#columns(title), {
+  /**
+   * @param {string} by @param {import("./layer_detail.js").Surroundings} surroundings
+   * @param {(id: string | null) => void} select
+   */
+  constructor(by, surroundings, select) {
+    this.#surroundings = surroundings;
+    this.#table = new Table(this.#columns(TITLES[by]), {
       setting: "sort",
       key: (row) => row.id ?? row.name,
-      open: (row) => this.#set({ layer: row.id === setting("layer") ? null : row.id }),
-      below: (row) => {
-        if (!isLayer(row) || row.id !== setting("layer")) return null;
-        const graph = h("a", { href: context.link("graph", { layer: row.id }) }, "Show in the graph");
-        return layerDetail(row, this.#histograms.get(row.id), h("p", {}, graph));
-      },
+      open: (row) => select(row.id === setting("layer") ? null : (row.id ?? null)),
+      below: (row) => isLayer(row) && row.id === setting("layer") && layerDetail(row, surroundings),
     });
-    const groupings = offered.map(([key, text]) => [key, `By ${text.toLowerCase()}`]);
-    const tools = [
-      this.#total,
-      h("span", { class: "spacer" }),
-      offered.length > 1 && choice("Group", groupings, by, (chosen) => go(changed({ by: chosen, sort: null }))),
-      searchBox("Filter layers", setting("q"), (q) => this.#set({ q })),
-    ];
-    const feed = context.feed(
-      async () => (by === "layer" ? (await context.distributions()).rows : []),
-      (rows) => {
-        this.#histograms = new Map(rows.map((row) => [row.id, row]));
-        this.show();
-      },
-    );
-    this.element = card("Layers", tools, this.#table.element, this.#message, feed.status);
+    this.element = this.#table.element;
   }
 
-  /** @param {Profile | null} profile */
-  show(profile = this.#profile) {
-    this.#profile = profile;
-    if (!profile) return;
-    this.#greatest = Math.max(1e-9, ...profile.rows.map((row) => row.share ?? 0));
-    const q = setting("q");
-    const timed = inPlace(profile.rows).filter((row) => row.count !== 0 || !row.parent);
-    const rows = timed.filter((row) => matches(q, row.name, row.op, row.backend));
-    const share = rows.reduce((sum, row) => sum + (row.share ?? 0), 0);
-    const remarks = [
-      profile.load_ns > 0 && !q && `loading took ${duration(profile.load_ns)}`,
-      q && `${plural(rows.length, "row")}, with ${percent(share)} of the time`,
-      timed.length < profile.rows.length &&
-        `${plural(profile.rows.length - timed.length, "nested layer")} with no times left out`,
-      profile.rows.length < profile.total && `only the first ${count(profile.rows.length)} of ${count(profile.total)}`,
-    ];
-    fill(this.#total, remarks.filter(Boolean).join("; "));
+  /** Gives those that match the search. @param {Ranked[]} ranking @param {boolean} zoomed */
+  show(ranking, zoomed) {
+    this.#zoomed = zoomed;
+    this.#greatest = ranking.reduce((most, row) => Math.max(most, row.share ?? 0), 1e-9);
+    const timed = inPlace(ranking).filter((row) => row.count !== 0 || !row.parent);
+    const rows = timed.filter((row) => matches(setting("q"), row.name, row.op, row.backend));
     this.#table.show(rows);
-    const nothing = q
-      ? empty("No layer matches", "Try part of a name, an operator or a backend.")
-      : empty("No layers were described");
-    fill(this.#message, !rows.length && nothing);
-  }
-
-  /** @param {Query} settings */
-  #set(settings) {
-    remember(settings);
-    this.show();
+    return rows;
   }
 
   /** @param {string} title @returns {import("./table.js").Column<Ranked>[]} */
   #columns(title) {
     /** @param {Ranked} row */
     const name = (row) => {
-      const kind = row.kernel ? "kernel" : isLayer(row) || row.members ? null : "muted";
-      return h("span", { class: kind }, row.name, row.device_time && h("span", { class: "chip" }, "device"));
+      const kind = row.kernel ? "kernel" : isLayer(row) || row.members !== undefined ? null : "muted";
+      return h(
+        "span",
+        { class: `branch ${kind ?? ""}` },
+        longName(row.name),
+        row.device_time && h("span", { class: "chip" }, "device"),
+      );
     };
+    const histogram = (/** @type {Ranked} */ row) =>
+      this.#zoomed ? undefined : this.#surroundings.histograms.get(row.id);
     /** @param {Ranked} row */
-    const spread = (row) => (this.#histograms.has(row.id) && isLayer(row) ? row.p99_ns / (row.p50_ns || 1) : null);
+    const spread = (row) => (histogram(row) && isLayer(row) ? row.p99_ns / (row.p50_ns || 1) : null);
     return [
       { title, kind: "name", value: (row) => row.name, cell: name },
-      { title: "Op", value: (row) => row.op, optional: true },
-      { title: "Backend", value: (row) => row.backend, optional: true },
+      { title: "Op", kind: "brief", value: (row) => row.op, optional: true },
+      { title: "Backend", value: (row) => row.backend?.replaceAll("ExecutionProvider", ""), optional: true },
       {
         title: "Share",
         kind: "number",
@@ -119,6 +83,7 @@ export class LayerTable {
         cell: (row) => row.share !== null && bar(row.share / this.#greatest, percent(row.share)),
       },
       numbers("Self", (row) => (row.share === null ? null : row.self_ns), duration),
+      numbers("Total", (row) => (row.members === undefined ? null : row.total_ns || null), duration),
       numbers("Device", (row) => row.device_ns || null, duration),
       numbers("Layers", (row) => row.members, count),
       numbers("Count", (row) => row.count, count),
@@ -128,7 +93,7 @@ export class LayerTable {
         title: "Distribution",
         kind: "number",
         value: spread,
-        cell: (row) => distribution(this.#histograms.get(row.id)),
+        cell: (row) => distribution(histogram(row)),
         optional: true,
       },
     ];

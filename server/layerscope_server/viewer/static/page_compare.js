@@ -143,11 +143,18 @@ function columns(diff) {
     return h("span", { class: "change" }, mark, h("span", {}, signed(by)));
   };
   /** @param {Change} row */
-  const backend = (row) => [...new Set([row.base_backend, row.new_backend])].filter(Boolean).join(" → ") || null;
+  const backend = (row) =>
+    [...new Set([row.base_backend, row.new_backend])].filter(Boolean).join(" → ").replaceAll("ExecutionProvider", "") ||
+    null;
   return [
     { title: "Layer", kind: "name", value: (row) => row.title + (row.device_time ? " (device)" : "") },
-    { title: "Network", value: (row) => ((diff()?.inferences.length ?? 0) > 1 ? row.network : null), optional: true },
-    { title: "Op", value: (row) => row.op, optional: true },
+    {
+      title: "Network",
+      kind: "brief",
+      value: (row) => ((diff()?.inferences.length ?? 0) > 1 ? row.network : null),
+      optional: true,
+    },
+    { title: "Op", kind: "brief", value: (row) => row.op, optional: true },
     { title: "Backend", value: backend, optional: true },
     { title: "Verdict", value: (row) => row.verdict, cell: verdict },
     { title: "Difference", kind: "number", value: moved, cell: difference, optional: true },

@@ -1,143 +1,110 @@
-// The network as a graph, beside the details of one layer.
+// The network as a graph, beside the details of one block.
 
 import { fill, h } from "./dom.js";
-import { count, duration, matches, percent, plural } from "./format.js";
-import { Graph, weight } from "./graph.js";
-import { layerDetail } from "./layer_detail.js";
-import { isLayer } from "./layer_table.js";
+import { count, duration, percent, plural } from "./format.js";
+import { Graph } from "./graph.js";
+import { blockDetail } from "./layer_detail.js";
 import { remember, setting } from "./route.js";
-import { button, card, empty, searchBox } from "./widgets.js";
+import { Tree, isMatch, weight } from "./tree.js";
+import { button, card, empty, longName, searchBox } from "./widgets.js";
 
 const LISTED = 12;
-/** So few layers are drawn larger. */
-const FEW = 16;
 
 /** @param {import("./context.js").Context} context */
 export function graphPage(context) {
-  /** @type {Layer[]} */
-  let layers = [];
-  /** @type {Map<string, Histogram>} */
-  let histograms = new Map();
+  /** @type {import("./layer_detail.js").Surroundings} */
+  const surroundings = { histograms: new Map() };
   const [side, caption, legend] = [h("aside"), h("span", { class: "muted" }), h("span", { class: "legend muted" })];
-  const graph = new Graph(context.signal, pick);
-  graph.zoom = Math.min(2, Math.max(0.3, Number(setting("zoom")) || 1));
+  const graph = new Graph(context.signal, refresh);
+  const matching = () => graph.layout?.nodes.filter((node) => node.layer && isMatch(node, setting("q"))) ?? [];
 
-  /** @param {string | null} id */
-  function pick(id) {
-    remember({ layer: id });
-    refresh();
-    graph.reveal();
-  }
-
-  /** @param {string} title @param {Layer[]} members */
-  function list(title, members) {
-    const items = members.slice(0, LISTED).map((layer) => {
-      const share = h(
-        "span",
-        { class: "muted" },
-        layer.share === null ? duration(layer.device_ns) : percent(layer.share),
-      );
-      return h(
-        "button",
-        { onclick: () => pick(layer.id), "data-key": `${title} ${layer.id}` },
-        h("span", {}, layer.name),
-        share,
-      );
+  /** @param {string} title @param {Block[]} members @param {(node: Block) => number} [share] */
+  function list(title, members, share = (node) => node.share) {
+    const items = members.slice(0, LISTED).map((node) => {
+      const figure = node.layer?.kernel ? duration(node.device_ns) : percent(share(node));
+      const name = node.layer?.name ?? node.name;
+      const about = { onclick: () => graph.select(node), "data-key": `${title} ${node.key}`, title: name };
+      return h("button", about, longName(node.name), h("span", { class: "muted" }, figure));
     });
-    const more =
-      members.length > LISTED &&
-      title !== "Slowest" &&
-      h("p", { class: "muted" }, `and ${count(members.length - LISTED)} more`);
+    const more = members.length > LISTED && h("p", { class: "muted" }, `and ${count(members.length - LISTED)} more`);
     return members.length > 0 && h("div", { class: "list" }, h("h3", {}, title), ...items, more);
   }
 
   function refresh() {
-    const [layer, q] = [layers.find(({ id }) => id === setting("layer")), setting("q")];
-    graph.mark(setting("layer"), q);
-    if (!layer) {
-      const found = layers.filter(({ name, op, backend }) => matches(q, name, op, backend));
-      found.sort((a, b) => weight(b) - weight(a));
-      return fill(side, list(q ? "Matches" : "Slowest", found) || (q && empty("No layer matches")));
+    const [{ selected, layout }, q] = [graph, setting("q")];
+    fill(legend, layout && "Total time 0", layout && h("i"), layout && duration(graph.most));
+    if (!selected || !layout) {
+      const own = (/** @type {Block} */ node) => Math.max(node.self_ns, node.layer?.device_ns ?? 0);
+      const found = matching().sort((a, b) => own(b) - own(a));
+      const listed = list(q ? "Matches, by self time" : "Most self time", found, (node) => node.layer?.share ?? 0);
+      return fill(side, listed || (q && empty("No layer matches")));
     }
+    const feeding = selected.layer?.inputs.flatMap((id) => layout.byKey.get(id) ?? []) ?? [];
     fill(
       side,
       h(
         "header",
         {},
-        h("h2", {}, layer.name),
-        button("×", () => pick(null), "Close"),
+        h("h2", {}, selected.layer?.name ?? selected.name),
+        button("×", () => graph.select(null), "Close"),
       ),
-      layerDetail(layer, histograms.get(layer.id)),
-      list(
-        "Inputs",
-        layers.filter(({ id }) => layer.inputs.includes(id)),
-      ),
+      blockDetail(selected, surroundings),
+      list("Inputs", feeding),
       list(
         "Outputs",
-        layers.filter(({ inputs }) => inputs.includes(layer.id)),
+        layout.nodes.filter(({ layer }) => layer?.inputs.includes(selected.key)),
       ),
-      list(
-        "Inside",
-        layers.filter(({ id }) => id === layer.parent),
-      ),
+      list("Inside", selected.parent?.parent ? [selected.parent] : []),
       list(
         "Contains",
-        layers.filter(({ parent }) => parent === layer.id),
+        selected.children.toSorted((a, b) => weight(b) - weight(a)),
       ),
     );
   }
 
   const feed = context.feed(
-    () => context.profile(),
-    (profile) => {
-      const first = !layers.length;
-      layers = profile.rows.filter(isLayer);
-      if (!layers.length)
+    () => Promise.all([context.profile(), context.tree()]),
+    ([profile, shape]) => {
+      const tree = new Tree(shape.rows, profile.rows);
+      if (!tree.nodes.length)
         return fill(graph.element, empty("No layers were described", "So there is no graph to draw."));
-      if (first && !setting("zoom") && layers.length <= FEW) graph.zoom = 1.56;
-      graph.show(layers);
-      const meaning = graph.flows
-        ? "Data flows down each column, then on to the next."
-        : "The runtime names no connections, so they are in the order that they ran.";
-      const cut = profile.rows.length >= profile.total ? "" : `, the slowest of ${count(profile.total)}`;
-      fill(caption, `${plural(graph.layers.length, "layer")}${cut}. ${meaning}`);
-      fill(legend, "Self time 0", h("i"), duration(Math.max(...graph.layers.map(weight))));
-      refresh();
-      if (first) graph.reveal();
+      graph.show(tree);
+      const layers = plural(tree.nodes.filter((node) => node.layer).length, "layer");
+      const isCut = tree.others.some(({ name }) => name === "(other layers)");
+      const meaning = graph.layout?.flows
+        ? ""
+        : ". No connections are known, so the lines show the order that they ran in";
+      fill(caption, `${isCut ? "The slowest " : ""}${layers}${meaning}`);
     },
   );
   context.feed(
     () => context.distributions(),
     ({ rows }) => {
-      histograms = new Map(rows.map((row) => [row.id, row]));
+      surroundings.histograms = new Map(rows.map((row) => [row.id, row]));
       refresh();
     },
   );
-  /** @param {number} factor */
-  const zoom = (factor) => {
-    graph.zoom = Math.min(2, Math.max(0.3, Math.round(100 * graph.zoom * factor) / 100));
-    remember({ zoom: graph.zoom });
-    graph.show();
-    graph.reveal();
-  };
   const search = searchBox("Find layers", setting("q"), (q) => {
     remember({ q, layer: null });
+    graph.search();
     refresh();
   });
   search.addEventListener("keydown", ({ key }) => {
-    const found = graph.layers.filter(({ name, op, backend }) => matches(search.value, name, op, backend));
-    if (key === "Enter" && found.length)
-      pick(found[(found.findIndex(({ id }) => id === setting("layer")) + 1) % found.length].id);
+    const found = key === "Enter" ? matching() : [];
+    if (found.length) graph.select(found[(found.findIndex((node) => node === graph.selected) + 1) % found.length]);
   });
   const tools = [
     caption,
     h("span", { class: "spacer" }),
     legend,
-    button("−", () => zoom(0.8), "Zoom out"),
-    button("+", () => zoom(1.25), "Zoom in"),
+    button("Open all", () => graph.setAll(true)),
+    button("Close all", () => graph.setAll(false)),
+    button("−", () => graph.zoom(0.8), "Zoom out"),
+    button("+", () => graph.zoom(1.25), "Zoom in"),
+    button("Fit", () => graph.fit()),
     search,
   ];
-  const page = card("Graph", tools, feed.status, graph.skyline, h("div", { class: "split" }, graph.element, side));
+  const page = card("Graph", tools, feed.status, h("div", { class: "split" }, graph.element, side));
   page.classList.add("tall");
   return [page];
 }

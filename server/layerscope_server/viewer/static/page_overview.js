@@ -6,8 +6,9 @@ import { Counters } from "./counters.js";
 import { fill, h } from "./dom.js";
 import { count, duration } from "./format.js";
 import { LatencyChart } from "./latency_chart.js";
-import { LayerTable, percentile } from "./layer_table.js";
-import { changed, go } from "./route.js";
+import { percentile } from "./layer_table.js";
+import { layersCard } from "./layers_card.js";
+import { changed, go, setting } from "./route.js";
 import { Table, numbers } from "./table.js";
 import { button, card, empty, figure, notice } from "./widgets.js";
 import { workCards } from "./work.js";
@@ -17,13 +18,13 @@ import { workCards } from "./work.js";
 /** @param {Context} context */
 export function overviewPage(context) {
   const axis = Axis.inUrl(context);
-  const [counters, layers] = [new Counters(context, axis), new LayerTable(context)];
+  const [counters, layers] = [new Counters(context, axis), context.network && layersCard(context, axis)];
   const [warnings, findings] = [h("div", { class: "notices" }), h("div", { class: "notices" })];
   const [spans, figures] = [spanTable(), h("dl", { class: "figures" })];
   const spanCard = card("Named spans", [], spans.element);
   spanCard.hidden = true;
   const report = context.feed(
-    () => context.profile(layers.by),
+    () => context.profile(["op", "backend"].find((by) => by === (setting("by") || embedded?.by))),
     (profile) => {
       const cut = Object.entries({ "named spans": profile.spans, counters: profile.counters }).filter(
         ([, list]) => list.next,
@@ -38,21 +39,18 @@ export function overviewPage(context) {
       fill(findings, ...profile.findings.map((finding) => notice("finding", finding.text)));
       // The chart reads every inference, which takes longer. Its own figures then replace these.
       if (axis.whole && !figures.childElementCount) fill(figures, ...latencyFigures("Inferences", profile.inferences));
-      layers.show(profile);
       counters.show(profile.counters.rows);
       spans.show(profile.spans.rows);
       spanCard.hidden = !profile.spans.total;
     },
   );
-  layers.element.append(report.status);
-  layers.element.hidden = !context.network;
   const failure = !context.network && report.status;
   return [
     warnings,
     ...(context.about.attributes ? workCards(context) : []),
     latencyCard(context, axis, figures, counters.strips),
     findings,
-    layers.element,
+    layers,
     failure,
     spanCard,
     counters.card,

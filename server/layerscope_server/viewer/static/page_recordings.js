@@ -23,9 +23,10 @@ function columns(target) {
       value: processName,
       cell: (row) => h("a", { href: target(row.id), tabindex: -1 }, processName(row)),
     },
+    { title: "Networks", kind: "brief", value: (row) => row.network_names?.join(", ") || null, optional: true },
     { title: "Id", value: (row) => row.id, cell: (row) => h("code", { class: "muted" }, row.id) },
     { title: "Host", value: (row) => row.host, optional: true },
-    { title: "Software", value: (row) => row.software },
+    { title: "Software", kind: "brief", value: (row) => row.software },
     { title: "Tags", kind: "name", value: tags, cell: (row) => h("span", {}, ...chips(row.tags)) },
     { title: "Started", value: (row) => row.started && date(row.started), optional: true },
     numbers(
@@ -42,7 +43,9 @@ function columns(target) {
 /** @param {string} q @returns {Promise<Paged<Listed> & {damaged: number}>} */
 async function search(q) {
   if (!embedded) return get("recordings", { q, offset: setting("offset") });
-  const rows = embedded.recordings.filter((row) => matches(q, row.id, row.process, row.host));
+  const rows = embedded.recordings.filter((row) =>
+    matches(q, row.id, row.process, row.host, ...(row.network_names ?? [])),
+  );
   return { rows, total: rows.length, next: null, damaged: 0 };
 }
 
@@ -69,7 +72,8 @@ export function recordingList(signal, { title, target, without, none }) {
       const older = next !== null && h("a", { href: changed({ offset: next }) }, "Older");
       fill(
         message,
-        !rows.length && (q ? empty("No recording matches", "Search by id, process, host, state or tag.") : none),
+        !rows.length &&
+          (q ? empty("No recording matches", "Search by id, process, network, host, state or tag.") : none),
         (newest || older) && h("p", { class: "more" }, newest, older),
         damaged > 0 && notice("note", `${plural(damaged, "recording")} cannot be read. \`layerscope list\` says why.`),
       );

@@ -123,7 +123,7 @@ function navigation(context, path) {
     h("nav", { "aria-label": "Pages" }, ...tabs),
     networks.length === 1 && h("span", { class: "chip", title: "The network" }, networks[0].name),
     networks.length > 1 && choice("Network", options, context.network ?? "", choose),
-    ...((context.about.attributes || context.where.length) && !embedded && path !== "timeline" ? filters(context) : []),
+    ...((context.about.attributes || context.where.length) && path !== "timeline" ? filters(context) : []),
     h("span", { class: "spacer" }),
     context.about.attributes && !embedded && requestFinder(context),
     context.live && liveControls(context),

@@ -1,5 +1,8 @@
 // The URL's fragment holds the whole view: `#/r/RECORDING/PAGE?setting=value`.
 
+/** A notebook holds the page in a frame with no address, where a bare fragment would lead to the notebook's own. */
+const PAGE = location.protocol === "about:" ? "about:srcdoc" : "";
+
 export function current() {
   const [, path, query] = /** @type {string[]} */ (location.hash.match(/^#?([^?]*)\??(.*)$/));
   const [, section, recording, page] = path.split("/");
@@ -18,11 +21,12 @@ export function queryString(query) {
 
 /** @param {string} recording @param {string} page @param {Query} settings */
 export function link(recording, page = "", settings = {}) {
-  return (recording ? `#/r/${recording}${page && `/${page}`}` : "#/") + queryString(settings);
+  return PAGE + (recording ? `#/r/${recording}${page && `/${page}`}` : "#/") + queryString(settings);
 }
 
 /** The settings that hold for every recording and page, and so go along with each link. */
-export const lasting = () => Object.fromEntries(["warmup", "by", "percentiles", "where", "split"].map((name) => [name, setting(name)]));
+export const lasting = () =>
+  Object.fromEntries(["warmup", "by", "percentiles", "where", "split"].map((name) => [name, setting(name)]));
 
 /** @param {Query} changes */
 export function changed(changes) {
@@ -37,5 +41,5 @@ export function remember(changes) {
 
 /** @param {string} target */
 export function go(target) {
-  location.hash = target;
+  location.hash = target.slice(PAGE.length);
 }

@@ -3,7 +3,7 @@
 import { fill, h } from "./dom.js";
 import { count } from "./format.js";
 import { remember, setting } from "./route.js";
-import { button } from "./widgets.js";
+import { button, longName } from "./widgets.js";
 
 const STAGE = 100;
 
@@ -48,6 +48,9 @@ export class Table {
    * @param {(row: Row) => string} options.key
    * @param {(row: Row) => void} [options.open]
    * @param {(row: Row) => import("./dom.js").Child} [options.below] more about a row, if it is open
+   * @param {(order: ((a: Row, b: Row) => number) | null) => Row[]} [options.arrange] for a tree: the rows in sight
+   * @param {(row: Row) => [number, boolean | null]} [options.level] its depth from 1, and whether it is open
+   * @param {(row: Row, open: boolean) => Row | null} [options.turn] opens or closes it, or gives a row to go to
    */
   constructor(columns, options) {
     this.#columns = columns;
@@ -60,7 +63,9 @@ export class Table {
   show(rows = this.#rows) {
     this.#rows = rows;
     const columns = this.#columns.filter((column) => !column.optional || rows.some((row) => column.value(row) != null));
-    const shown = this.#sorted().slice(0, this.#limit);
+    const order = this.#order();
+    rows = this.#options.arrange?.(order) ?? (order ? rows.toSorted(order) : rows);
+    const shown = rows.slice(0, this.#limit);
     const more = () => {
       this.#limit *= 5;
       this.show();
@@ -70,21 +75,21 @@ export class Table {
     const rest = `${count(shown.length)} of ${count(rows.length)} `;
     fill(
       this.element,
-      rows.length > 0 && h("table", {}, head, body),
+      rows.length > 0 && h("table", { role: this.#options.level && "treegrid" }, head, body),
       rows.length > shown.length && h("p", { class: "more" }, rest, button("Show more", more)),
     );
   }
 
-  #sorted() {
+  #order() {
     const column = this.#columns.find(({ title }) => title === this.#sort.replace(/^-/, ""));
-    if (!column) return this.#rows;
+    if (!column) return null;
     const sign = this.#sort.startsWith("-") ? -1 : 1;
     const { compare } = new Intl.Collator("en", { numeric: true });
-    return [...this.#rows].sort((first, second) => {
+    return (/** @type {Row} */ first, /** @type {Row} */ second) => {
       const [a, b] = [column.value(first), column.value(second)];
       if (a == null || b == null) return Number(a == null) - Number(b == null);
       return sign * (typeof a === "number" && typeof b === "number" ? a - b : compare(String(a), String(b)));
-    });
+    };
   }
 
   /** @param {Column<Row>} column */
@@ -102,10 +107,11 @@ export class Table {
 
   /** @param {Row} row @param {number} place @param {Column<Row>[]} columns */
   #row(row, place, columns) {
-    const { key, open, below } = this.#options;
+    const { key, open, below, level, turn } = this.#options;
     const cells = columns.map(({ kind, cell, value }) => {
-      const content = cell ? cell(row) : String(value(row) ?? "");
-      return h("td", { class: kind, title: kind === "name" ? String(value(row)) : null }, content);
+      const text = String(value(row) ?? "");
+      const content = cell ? cell(row) : kind === "name" ? longName(text) : text;
+      return h("td", { class: kind, title: kind === "name" || kind === "brief" ? text : null }, content);
     });
     const more = below?.(row);
     const element = h(
@@ -113,6 +119,19 @@ export class Table {
       { "data-key": `row ${key(row)}`, tabindex: place ? -1 : 0, class: more && "open" },
       ...cells,
     );
+    if (level && turn) {
+      const [depth, isOpen] = level(row);
+      element.ariaLevel = String(depth);
+      element.ariaExpanded = isOpen === null ? null : String(isOpen);
+      element.addEventListener("keydown", (event) => {
+        if (event.target !== element || !["ArrowLeft", "ArrowRight"].includes(event.key) || event.altKey) return;
+        event.preventDefault();
+        const other = turn(row, event.key === "ArrowRight");
+        [...this.element.querySelectorAll("tr")]
+          .find((each) => other && each.dataset.key === `row ${key(other)}`)
+          ?.focus();
+      });
+    }
     if (open) {
       element.classList.add("opens");
       element.onclick = (event) => event.target instanceof HTMLAnchorElement || open(row);

@@ -30,6 +30,17 @@ export function figure(label, ...value) {
   return h("div", { class: "figure" }, h("dt", {}, label), h("dd", {}, ...value));
 }
 
+/** Where it does not fit, its middle goes: names tend to differ at their ends. @param {string} name */
+export function longName(name) {
+  const cut = name.length > 24 ? Math.min(8, Math.floor(name.length / 5)) : 0;
+  return h(
+    "span",
+    { class: "long" },
+    cut > 0 && h("span", {}, name.slice(0, cut)),
+    h("span", {}, h("bdi", {}, name.slice(cut))),
+  );
+}
+
 /** @param {string} state */
 export function badge(state) {
   return h("span", { class: "badge", "data-state": state }, state);

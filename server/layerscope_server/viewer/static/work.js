@@ -107,10 +107,11 @@ function splitTable(context) {
     ...timeColumns(),
   ];
   /** An `=` that was there would be an alternative to the row's. @param {Split} split */
-  const open = ({ where }) => {
+  const open = ({ where, held }) => {
+    if (embedded && !held) return;
     const equality = `${where[0].split(/[!<>]?=/)[0]}=`;
     narrowTo([...context.where.filter((condition) => !condition.startsWith(equality)), ...where]);
   };
   const key = (/** @type {Split} */ split) => split.where.join();
-  return new Table(columns, { setting: "split_sort", key, open: embedded ? undefined : open });
+  return new Table(columns, { setting: "split_sort", key, open });
 }

@@ -1,0 +1,60 @@
+"""Finds the members of a block that are much slower than their twins."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from layerscope_server.query.tree import Block, Member, Tree, total
+from layerscope_server.report.model import Finding, Network, median_self_times
+from layerscope_server.text import duration
+
+_FEWEST = 3  # twins, and inferences
+_LEAST_RATIO, _LEAST_SHARE = 1.5, 0.02
+_EXPLAINS = 0.7  # of a member's excess. A part of it that has as much is named in its place.
+_MOST_FINDINGS = 2
+
+
+class _Odd(NamedTuple):
+    excess: float
+    usual: float
+    twins: int
+    member: Member
+
+
+def standing_out(network: Network, tree: Tree) -> Iterator[Finding]:
+    """It goes by medians, which a stall does not move."""
+    if (inferences := network.inferences.with_layers) < _FEWEST:
+        return
+    running = tree.running(median_self_times(network))
+    holders = {layer.parent for layer in network.layers if layer.count}
+    work = {layer.id: (layer.shapes, layer.count) for layer in network.layers if layer.id not in holders}
+
+    def odd_ones(block: Block) -> Iterator[_Odd]:
+        # A ResNet's stages are twins by name, but only those of the same sizes should take the same time.
+        alike = defaultdict[object, list[Member]](list)
+        for member in block.members:
+            alike[tuple(work.get(layer.id) for layer in tree.layers[member.start : member.end])].append(member)
+        for members in (each for each in alike.values() if len(each) >= _FEWEST):
+            *others, slowest = sorted(members, key=lambda member: total(running, member))
+            usual, took = statistics.median(total(running, member) for member in others), total(running, slowest)
+            if took >= _LEAST_RATIO * usual > 0 and took - usual >= _LEAST_SHARE * running[-1]:
+                yield _Odd(took - usual, usual, len(others), slowest)
+
+    found = [odd for block in tree.blocks if len(block.members) >= _FEWEST for odd in odd_ones(block)]
+    for _ in range(_MOST_FINDINGS):
+        if not found:
+            return
+        worst = max(found, key=lambda odd: odd.excess)
+        related = [odd for odd in found if odd.member.start < worst.member.end and worst.member.start < odd.member.end]
+        found = [odd for odd in found if odd not in related]
+        telling = (odd for odd in related if odd.excess >= _EXPLAINS * worst.excess)
+        excess, usual, twins, member = min(telling, key=lambda odd: odd.member.end - odd.member.start)
+        name = tree.layers[member.start].name if member.is_layer else member.path
+        yield Finding(
+            kind="stands_out",
+            text=f"{name} takes {(usual + excess) / usual:,.1f} times as long as its {twins:,} twins: "
+            f"{duration(usual + excess)} in an inference, against {duration(usual)}.",
+            time_ns=round(excess * inferences),
+            layers=[layer.id for layer in tree.layers[member.start : member.end]],
+        )
