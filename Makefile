@@ -4,7 +4,7 @@ UV := $(or $(shell command -v uv),.tools/bin/uv)
 SYNC := $(UV) sync --quiet --frozen --inexact --extra server
 BIN := .venv/bin
 
-.PHONY: demo test lint bench setup setup-3.13 test-docker test-models test-installs test-sanitized test-python-3.13
+.PHONY: demo test lint bench setup setup-3.13 test-docker test-integration test-models test-installs test-sanitized test-python-3.13
 
 demo: setup
 	@$(BIN)/layerscope demo
@@ -12,7 +12,12 @@ demo: setup
 # Most tests wait on sockets and processes, so more run side by side than a small machine has cores.
 test: setup
 	@$(BIN)/python -m compileall -q protocol client server
-	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist worksteal --ignore tests/integration --ignore tests/fleet $(ARGS)
+
+# The installed program against the real Arm NN, an object store and ClickHouse.
+test-integration: setup
+	@$(BIN)/python -m compileall -q protocol client server
+	$(BIN)/pytest --numprocesses 3 --dist worksteal tests/integration tests/fleet $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -230,7 +230,7 @@ def viewer(samples):
         "/explain": [f"?number={_STALLED + 1}"],
         "/diff": [f"?base={samples.base}"],
     }
-    about_work = "/work", "/scatter?key=tokens", "/lookup?q=r1"
+    about_work = "/tree", "/slices", "/work", "/scatter?key=tokens", "/lookup?q=r1"
     new, served = samples.new, samples.served
     with Service("view", "--http", "127.0.0.1:0", "--no-open", "--store", samples.store) as service:
         port = int(service.expect(r"serving http://.*:(\d+)/")[1])

@@ -1,6 +1,6 @@
 """What instrumenting PyTorch and ONNX Runtime costs, and what importing a large profile takes.
 
-One part of it: `make bench ARGS="runtimes torch"`, or `onnxruntime`, `windows` or `importing`.
+One part of it: `make bench ARGS="runtimes torch"`, or `onnxruntime`, `windows`, `connections` or `importing`.
 """
 
 import contextlib
@@ -19,6 +19,7 @@ import psutil
 
 import layerscope
 from tests import reports
+from tests.benchmarks.collector import timed
 from tests.program import LAYERSCOPE, ROOT
 
 MODULES, CALLS = 100, 1000
@@ -135,6 +136,28 @@ def later_windows(folder):
     print(f"The run that opens a later window takes {first:.0f} ms, and the one that ends it {last:.0f} ms")
 
 
+def connections(folder):
+    """What finding them adds to a ResNet-18's first call in PyTorch, and to loading it in ONNX Runtime."""
+    import torch
+
+    from tests.runtimes import torch_models
+
+    def first_call(**options):
+        with layerscope.torch.instrument(model, **options), torch.no_grad():
+            return timed(lambda: model(given))[0]
+
+    def load(**options):
+        return timed(lambda: layerscope.onnxruntime.InferenceSession(path, **options))[0]
+
+    model, given = torch_models.make("resnet")
+    torch.onnx.export(model, (given,), path := folder / "resnet.onnx", dynamo=False)
+    with layerscope.connect(folder / "runs") as client:
+        for title, step in ("PyTorch's first call", first_call), ("ONNX Runtime's load", load):
+            rounds = [[step(client=client, connections=wanted) for wanted in (False, True)] for _ in range(9)]
+            without, finding = (1000 * statistics.median(each) for each in zip(*rounds, strict=True))
+            print(f"{title}: {finding:.0f} ms with connections, and {without:.0f} ms without")
+
+
 def importing(folder):
     """The profile repeats a real one's first run."""
     events = json.loads((ROOT / "tests/data/profiles/ort-1.32.0-2runs.json").read_text())[2:8]
@@ -164,11 +187,17 @@ def importing(folder):
 
 
 def main(*parts):
-    known = {"onnxruntime": onnxruntime_cost, "torch": torch_cost, "windows": later_windows, "importing": importing}
+    known = {
+        "onnxruntime": onnxruntime_cost,
+        "torch": torch_cost,
+        "windows": later_windows,
+        "connections": connections,
+        "importing": importing,
+    }
     for part, measure in known.items():
         if parts and part not in parts:
             continue
-        if part in ("torch", "windows") and not importlib.util.find_spec("torch"):
+        if part in ("torch", "windows", "connections") and not importlib.util.find_spec("torch"):
             print("torch is not installed")
             continue
         with tempfile.TemporaryDirectory() as folder:

@@ -20,10 +20,10 @@ import psutil
 import layerscope
 from layerscope_server.store.folder import Store
 from layerscope_server.store.recording import SEALED
-from tests import program
+from tests import planted, program, trees
 from tests.benchmarks.collector import send, timed
 from tests.benchmarks.traffic import SPANS_PER_INFERENCE, synthetic
-from tests.viewer.browser import Viewer, chromium, settle
+from tests.viewer.browser import Viewer, chromium, settle, visit
 
 _PIECE = 500  # inferences, in each piece of the synthetic stream
 # From the key to the drawn answer, by the page's own clock.
@@ -33,6 +33,22 @@ _PRESS = """async ([selector, key, times]) => {
     do await new Promise(requestAnimationFrame); while (document.querySelector("[aria-busy]"));
     await new Promise(requestAnimationFrame);
     return performance.now() - began;
+}"""
+_CLICK = """async (label) => {
+    const began = performance.now();
+    document.querySelector(`button[data-key="${label}"]`).click();
+    for (const _ of [1, 2]) await new Promise(requestAnimationFrame);
+    return performance.now() - began;
+}"""
+_SCROLL = """async () => {
+    const times = [];
+    for (let last = await new Promise(requestAnimationFrame); times.length < 200; ) {
+        document.querySelector(".graph").scrollTop += 60;
+        const now = await new Promise(requestAnimationFrame);
+        times.push(now - last);
+        last = now;
+    }
+    return times;
 }"""
 # Each page's path, what is there once it is drawn, and the chart to zoom.
 _PAGES = {
@@ -200,11 +216,31 @@ def armnn_loss(folder, count):
     )
 
 
+def large_graphs(folder):
+    """5,000 layers, in one chain with no names to nest by, and as a transformer's blocks."""
+    flat = planted.record(folder / "flat.bin", [[1000] * 5000] * 3, [f"n{at}" for at in range(5000)])
+    sources = {"a chain": flat, "a transformer": trees.write(folder / "nested.bin", blocks=556, inferences=1)}
+    with chromium() as browser:
+        for name, path in sources.items():
+            with Viewer(path) as viewer, contextlib.closing(new_page(browser)) as page:
+                visit(page, viewer.opening)
+                first, _ = timed(lambda: visit(page, f"{viewer.opening}/graph"))
+                opening = page.evaluate(_CLICK, "Open all")
+                frames = sorted(page.evaluate(_SCROLL))
+                zooms = [page.evaluate(_CLICK, "\N{MINUS SIGN}") for _ in range(10)]
+                viewer.stop()
+            print(f"The graph of {name}: first view {first:.2f} s, and {opening:.0f} ms to open every block")
+            print(f"  scrolling: a median frame of {frames[len(frames) // 2]:.0f} ms, and at most {frames[-1]:.0f} ms")
+            print(f"  zooming out: a median of {statistics.median(zooms):.0f} ms, and at most {max(zooms):.0f} ms")
+
+
 def main(*parts):
-    parts = parts or ("scale", "live", "armnn")
+    parts = parts or ("scale", "graph", "live", "armnn")
     with tempfile.TemporaryDirectory() as scratch:
         if "scale" in parts:
             at_scale(large_store(Path(scratch)))
+        if "graph" in parts:
+            large_graphs(Path(scratch))
         if "live" in parts:
             live(Path(scratch))
             live_at_scale(Path(scratch))

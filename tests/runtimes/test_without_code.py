@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import sysconfig
@@ -25,9 +26,32 @@ def test_run_makes_inputs_warms_up_and_keeps_the_recording(lookup):
     assert reports.layers(result, "count") == {"gather": 9, "not": 9}
     assert reports.layers(result, "shapes") == {"gather": "3, 1x7 -> 1x7", "not": "1 -> 1"}
     [assumption] = [line for line in done.stderr.splitlines() if "Taking" in line]
-    assert "Taking 1 for the first dimension of ids; --dim batch=N" in assumption
+    assert assumption.endswith("Taking --dim batch=1")
     assert reports.layers(report(), "count") == {"gather": 14, "not": 14}
     assert report("--warmup", "5") == result
+    [listed] = json.loads(run("list", "--format", "json").stdout)
+    about = [listed[key] for key in ("process", "networks", "state", "host")]
+    assert about == [lookup.name, [lookup.name], "closed", socket.gethostname()]
+
+
+@pytest.mark.parametrize(
+    ("tensor", "shape"),
+    [
+        ("int64[batch,sequence] x", "1x128"),
+        ("float[N,C,H,W] x", "1x3x224x224"),
+        ("float[?,?,?,3] x", "1x224x224x3"),
+        ("float[batch,feature_size,frames] input_features", "1x80x3000"),
+    ],
+)
+def test_run_chooses_the_sizes_that_a_model_leaves_open(graphs, client, tmp_path, tensor, shape):
+    from layerscope_server.onnx_model import Model
+
+    kind, name = tensor.split()
+    (path := tmp_path / "model.onnx").write_bytes(graphs.build(f"g ({tensor}) => ({kind} y) {{ y = Neg({name}) }}"))
+    said = []
+    [made] = Model(path, [], 1, 0, 1, client).make_inputs({}, {}, {}, said.append).values()
+    assert "x".join(map(str, made.shape)) == shape
+    assert shape.split("x")[1] in said[0]
 
 
 def test_run_has_node_times_after_a_long_warm_up(lookup):
@@ -45,7 +69,6 @@ def test_run_takes_a_shape_or_an_array_and_sizes_the_other_inputs_to_match(looku
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ([], "the input ids is [batch, length]: give its size with --dim length=N"),
         (["--dim", "size=3"], "no dimension named 'size'; it has batch, length"),
         (["--shape", "ids=big"], "takes whole numbers"),
         (["--shape", "ids=1x2x3"], "Invalid rank"),

@@ -26,6 +26,7 @@ def test_mid_2020_decodes_to_the_same_networks_layers_and_times(order):
         [network] = report["networks"]
         ids = [layer.pop("id") for layer in network["layers"]]
         assert [layer.pop("inputs") for layer in network["layers"]] == [[], *([guid] for guid in ids[:-1])]
+        assert sorted(id_ for branch in network["tree"] for id_ in branch.pop("layers")) == sorted(ids)
         found.append(reports.figures(report))
     assert found[0] == found[1]
 

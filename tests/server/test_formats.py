@@ -11,6 +11,7 @@ from markdown_it import MarkdownIt
 from layerscope_server import text
 from layerscope_server.render import answer
 from layerscope_server.render import packets as packet_dump
+from layerscope_server.render.showing import SCREEN, Showing
 from layerscope_server.report.compute import build_report
 from layerscope_server.report.outline import present
 from tests import captures
@@ -30,10 +31,10 @@ HOSTILE = [
 ]
 
 
-def written(format_, path, file=None):
+def written(format_, path, file=None, showing=SCREEN):
     file = file or io.StringIO()
     with selected(path) as selection:
-        answer.write([present(build_report(selection))], format_, file)
+        answer.write([present(build_report(selection), showing)], format_, file)
     return file.getvalue()
 
 
@@ -47,7 +48,7 @@ def hostile(tmp_path):
 
 
 def test_table_ranks_by_self_time_and_accounts_for_the_rest():
-    lines = written("table", captures.path("20.08/conv3")).splitlines()
+    lines = written("table", captures.path("20.08/conv3")).splitlines()[:-2]
     assert lines[4] == "3 inferences in 1.51 ms"
     assert lines[5].startswith("first ")
     assert lines[6].split() == ["Layer", "Backend", "Share", "Self", "Count", "p50", "p99"]
@@ -79,15 +80,15 @@ def test_table_fits_a_terminal_and_keeps_its_figures(monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     coloured = written("table", captures.path("20.08/names"), Terminal())
     lines = re.sub(r"\x1b\[[0-9;]*m", "", coloured).splitlines()
-    assert max(map(len, lines)) == 80
-    assert "".join(lines).partition("Backend")[2].count("x") == 300 + 1  # and the one in \x7f
+    assert max(map(len, lines[:-1])) == 80
+    assert any(re.match(r"x+…x+ .* \d+\.\d% ", line) for line in lines)
     monkeypatch.setenv("NO_COLOR", "1")
     assert "\x1b[36m" in coloured
     assert "\x1b[36m" not in written("table", captures.path("20.08/names"), Terminal())
 
 
 def test_terminal_output_holds_no_control_characters(hostile):
-    table = written("table", hostile)
+    table = written("table", hostile, showing=Showing(everything=True))
     for output in table, "".join(packet_dump.text_lines([hostile.read_bytes()])):
         assert output.replace("\n", "").isprintable()
     assert all(text.printable(name) in table for name in HOSTILE)

@@ -71,6 +71,7 @@ def test_nested_layers_and_named_spans_get_self_time(stream):
         "inner_networks_ns": 0,
         "unattributed_ns": 20,
         "without_layers_ns": 0,
+        "other_layers_ns": 0,
     }
     assert [network["layers"][1][key] for key in ("parent", "op", "shapes", "failed")] == [
         block,

@@ -61,6 +61,12 @@ def visit(page, url):
     settle(page)
 
 
+def press(page, *keys):
+    for key in keys:
+        page.keyboard.press(key)
+        settle(page)
+
+
 def column(page, card, title):
     """The text of each cell under a heading."""
     table = page.get_by_role("region", name=card, exact=True)

@@ -1,7 +1,6 @@
 """Each page, in Chromium."""
 
 import csv
-import itertools
 import re
 
 import pytest
@@ -12,7 +11,7 @@ from layerscope_server.text import printable
 from layerscope_server.viewer import offline
 from tests import captures, program
 from tests.selections import selected
-from tests.viewer.browser import Viewer, column, figures, settle, visit
+from tests.viewer.browser import Viewer, column, figures, press, settle, visit
 from tests.viewer.recordings import MARKUP, PERIOD, SLOW
 
 LEFT, RIGHT, TOP = 132, 120, 10  # the latency chart's margins
@@ -21,12 +20,6 @@ LEFT, RIGHT, TOP = 132, 120, 10  # the latency chart's margins
 @pytest.fixture
 def show(page, viewer):
     return lambda path: visit(page, f"{viewer.url}#/{path}")
-
-
-def press(page, *keys):
-    for key in keys:
-        page.keyboard.press(key)
-        settle(page)
 
 
 def click_the_slow_point(page):
@@ -110,24 +103,6 @@ def test_loss_notes_and_counters(page, show, shown):
     expect(page.get_by_role("tooltip")).to_contain_text("Inferences run")
     page.get_by_label("Inferences run").uncheck()
     expect(page.locator(".strips")).to_be_hidden()
-
-
-def test_a_graph_of_500_layers_is_readable(page, show, shown):
-    show(f"r/{shown.deep}/graph")
-    boxes = page.locator(".node rect").evaluate_all("(all) => all.map((each) => each.getBoundingClientRect().toJSON())")
-    assert (len(boxes), page.locator(".edge").count()) == (501, 625)
-    assert all(round(box["height"]) >= 20 and box["bottom"] < 900 for box in boxes), boxes[:40]
-    assert all(b["top"] >= a["bottom"] or b["left"] > a["right"] for a, b in itertools.pairwise(boxes))
-    heats = page.locator(".node").evaluate_all("(all) => all.map((each) => each.style.getPropertyValue('--heat'))")
-    assert heats == ["11.1%"] * 401 + ["100.0%"] + ["11.1%"] * 99
-    page.locator("aside button").first.click()
-    expect(page.locator(".node.selected")).to_contain_text("block100/conv")
-    expect(page.locator(".node.selected")).to_be_in_viewport()
-    page.locator(".node.selected").focus()
-    press(page, "ArrowUp")
-    expect(page.locator("aside")).to_contain_text(re.compile("^block99/add.*Outputs.*block100/conv.*block100/add"))
-    page.get_by_label("Find layers").fill("norm")
-    assert page.locator(".node:not(.dimmed)").count() == 125
 
 
 def test_the_timeline_hovers_zooms_pans_and_searches(page, show, shown):

@@ -130,7 +130,10 @@ def _join_neighbours(
     joined = {}
     for layer in homeless:
         sides = earlier.get(layer.id), later.get(layer.id)
-        if home := _between(*sides, one_will_do=(layer.backend or "").endswith("ExecutionProvider")):
+        is_an_optimisers = (layer.backend or "").endswith("ExecutionProvider")
+        # Such a node as `ReorderInput` was put there for one neighbour's sake.
+        serves = sides[1] if "input" in layer.name.lower() else sides[0] if "output" in layer.name.lower() else None
+        if home := serves if serves and is_an_optimisers else _between(*sides, one_will_do=is_an_optimisers):
             joined[layer.id] = *home, f"/{layer.op or layer.name}"
     return joined
 

@@ -31,5 +31,5 @@ def _cell(cell: Cell) -> str:
     """A table would drop the spaces that indent a tree."""
     if not isinstance(cell, str):
         return f"{cell:.1%}"
-    text = cell.lstrip(" ")
-    return "&ensp;" * (len(cell) - len(text)) + escape(text)
+    indent = (len(cell) - len(cell.lstrip(" "))) // 2 * 2
+    return "&ensp;" * indent + escape(cell[indent:])

@@ -7,15 +7,17 @@ from layerscope_server.render.sections import Section, presentable
 from layerscope_server.text import a_few
 
 HEIGHT = 40
-_FEWEST_ROWS = 4
+_FEWEST_ROWS, _FEWEST_MAIN_ROWS = 4, 12  # The second is for the weightiest table.
 _NAME_WIDTH = 24
 
 
 def fitted(sections: Iterable[Section], width: int) -> list[Section]:
     kept, left_out = list(sections), list[str]()
     rooms = {id(section): _FEWEST_ROWS for section in kept if section.rows_for}
+    for main in sorted((each for each in kept if each.rows_for), key=lambda each: each.weight)[-1:]:
+        rooms[id(main)] = _FEWEST_MAIN_ROWS
     for section in kept:
-        section.rows = section.rows_for(_FEWEST_ROWS) if section.rows_for else section.rows
+        section.rows = section.rows_for(rooms[id(section)]) if section.rows_for else section.rows
     # The weightiest topic stays, whatever that takes.
     *minor, _ = dict.fromkeys(each.topic for each in sorted(kept, key=lambda each: each.weight) if each.topic) or [""]
     while (spare := HEIGHT + 1 - _height(_with_remark(kept, left_out), width)) < 0 and minor:

@@ -101,4 +101,4 @@ class Outline:
     def _claim(self, holder: int, heaviest: int) -> float:
         """To be opened. A block that is nearly all one layer has little more to tell."""
         whole, part = self._weights[holder], self._weights[heaviest]
-        return part if heaviest in self._children or part >= whole else min(part, whole - part)
+        return part if heaviest in self._children or part >= whole else min(part, max(whole - part, part / 10))

@@ -42,6 +42,7 @@ def present(report: Report, showing: Showing = SCREEN, asked: Sequence[str] = ()
     for network in report.networks:
         asides += [*describe_coverage(network), *(finding.text for finding in network.findings)]
     asides += [f"Loss: {report.loss}"] if report.loss.count else []
+    has_a_table_for_each_part = report.split or (report.by != "layer" and any(x.generation for x in report.networks))
     return Answer(
         report,
         functools.partial(_sections, report, showing, asked or [report.recording.id]),
@@ -50,7 +51,7 @@ def present(report: Report, showing: Showing = SCREEN, asked: Sequence[str] = ()
         rows=functools.partial(csv_rows.rows, report),
         asides=asides + report.notes,
         narrow=not showing.everything,
-        one_screen=showing.fits_a_screen and not report.split,
+        one_screen=showing.fits_a_screen and not has_a_table_for_each_part,
     )
 
 
@@ -71,12 +72,12 @@ def _opening(about: About) -> Section:
 def _sections(report: Report, showing: Showing, asked: Sequence[str]) -> Iterator[Section]:
     yield _opening(report.recording)
     if report.requests:
-        yield _minor(_requests(report.requests), "requests", 1)
+        yield _minor(_requests(report.requests), "requests", 2 * _MINOR)
     networks = report.networks
     whole_ns = sum(network.inferences.total_ns for network in networks) or 1
     if showing.fits_a_screen and networks[_MOST_NETWORKS:]:
         networks = sorted(networks, key=lambda network: -network.inferences.total_ns)
-        yield _minor(_with_times(Section("Networks", labels=["Network"]), networks, whole_ns), "", 1)
+        yield _minor(_with_times(Section("Networks", labels=["Network"]), networks, whole_ns), "", _MINOR)
         networks = networks[:1]
     for network in sorted(networks, key=lambda network: not network.generation):
         findings = [Section("Findings", [finding.text for finding in network.findings])] * bool(network.findings)
@@ -141,7 +142,7 @@ def _network(network: Network, report: Report, showing: Showing) -> Iterator[Sec
         key, splits = Key.PHASE, phases
     for split in splits:
         section = Section(f"{network.name}, {Piece(key or '', split.value, ())}", _facts(split))
-        yield add_layers(section, split, report.by, showing, whole=False, most=HEIGHT // 2 if report.split else None)
+        yield add_layers(section, split, report.by, showing, whole=False, most=HEIGHT // 2)
     if not splits:
         section = Section(network.name + ", all phases" * bool(generation), _facts(network))
         yield add_layers(section, network, report.by, showing)

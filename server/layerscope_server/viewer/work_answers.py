@@ -12,7 +12,7 @@ from layerscope_server.query.durations import Array
 from layerscope_server.query.measurements import Member
 from layerscope_server.query.selection import Selection
 from layerscope_server.query.splitting import implied_key
-from layerscope_server.query.work import read_work
+from layerscope_server.query.work import SIZES, read_work
 from layerscope_server.report.by_work import Served, split_times
 from layerscope_server.viewer.descriptions import Json
 from layerscope_server.viewer.numbering import Numbering, Run
@@ -28,6 +28,7 @@ def overview(asked: Selection, members: Sequence[Member], network: int, split: s
     keys: dict[str, bool] = {}
     for work in read_work([each for each in asked.sources if each.has_attributes]):
         keys |= {key: is_numeric and keys.get(key, True) for key, is_numeric in work.keys.items()}
+    keys = {key: is_numeric for key, is_numeric in keys.items() if key not in SIZES or _varies(asked, key)}
     split, served = split or implied_key(asked.sources), Served(asked)
     generation = served.generation(members).get(network)
     splits = split_times(asked, split, members).get(network, []) if split else []

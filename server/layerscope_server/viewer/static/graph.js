@@ -1,14 +1,14 @@
 // Draws a network's blocks and connections, coloured by time. Only what is in or near the view is in the page.
 
 import { fill, h, svg } from "./dom.js";
-import { duration, percent, shortened } from "./format.js";
-import { Layout, NODE, opOf } from "./graph_layout.js";
+import { duration, percent } from "./format.js";
+import { Layout, NODE, heading } from "./graph_layout.js";
 import { remember, setting } from "./route.js";
 import { Opened, ancestors, heaviest, isMatch, weight } from "./tree.js";
 import { hideTip, showTip } from "./widgets.js";
 
 const FIRST_NODES = 24;
-const [LEAST_ZOOM, LEGIBLE, MOST_ZOOM] = [0.1, 0.35, 2];
+const [LEAST_ZOOM, LEGIBLE, SMALLEST_AT_FIRST, MOST_ZOOM] = [0.1, 0.35, 0.8, 2];
 const AHEAD = 400; // pixels that are drawn beyond the view
 const DRAG_PIXELS = 4;
 
@@ -57,13 +57,11 @@ export class Graph {
   show(tree) {
     const isFirst = !this.layout;
     const layout = (this.layout = new Layout(tree, (node) => this.#opened.has(node)));
-    // Of some twins, the first shows what they all are like.
-    const later = new Set(tree.blocks.flatMap(({ twins }) => twins.filter((twin) => twin !== twins[0])));
-    this.#opened.start(() => heaviest(layout.root.children, FIRST_NODES, (node) => !later.has(node)));
+    this.#opened.start(() => this.#firstOpen(tree, layout));
     if (!this.element.contains(this.#picture)) fill(this.element, this.#picture);
     this.search();
     if (isFirst && this.selected) return this.select(this.selected);
-    if (isFirst && !setting("zoom")) this.#zoom = Math.min(1.25, Math.max(0.8, this.#fitting()));
+    if (isFirst && !setting("zoom")) this.#zoom = Math.min(1.25, Math.max(SMALLEST_AT_FIRST, this.#fitting()));
     this.#refresh();
     if (isFirst) this.element.scrollLeft = (this.element.scrollWidth - this.element.clientWidth) / 2;
   }
@@ -119,8 +117,19 @@ export class Graph {
     this.zoom(this.#fitting() / this.#zoom);
   }
 
-  #fitting() {
-    const { width, height } = this.layout?.inside(this.layout.root) ?? { width: 1, height: 1 };
+  /** As much as fits the view. Of some twins, the slowest shows what they all are like.
+   * @param {import("./tree.js").Tree} tree @param {Layout} layout */
+  #firstOpen(tree, layout) {
+    const alike = new Map(tree.blocks.flatMap(({ twins }) => twins.map((twin) => [twin, twins])));
+    const isWanted = (/** @type {Block} */ node) =>
+      !alike.get(node)?.some((twin) => twin.parent === node.parent && weight(twin) > weight(node));
+    for (let room = FIRST_NODES; ; room -= 2) {
+      const keys = heaviest(layout.root.children, room, isWanted);
+      if (room <= 0 || this.#fitting(layout.sizeWith(keys)) >= SMALLEST_AT_FIRST) return keys;
+    }
+  }
+
+  #fitting({ width, height } = this.layout?.inside(this.layout.root) ?? { width: 1, height: 1 }) {
     return Math.min((this.element.clientWidth - 4) / width, (this.element.clientHeight - 4) / height);
   }
 
@@ -254,13 +263,15 @@ export class Graph {
       onpointermove: (/** @type {MouseEvent} */ event) => showTip(event, node.name, node.op, times, node.layer?.shapes),
       onpointerleave: hideTip,
     };
-    const label = (isBlock ? (isOpen ? "− " : "+ ") : "") + shortened(node.label, NODE.longest);
+    const [label, op] = heading(node);
     const texts = this.#zoom >= LEGIBLE && [
-      svg("text", { x: 9, y: 18 }, label, opOf(node) && svg("tspan", { dx: 6 }, shortened(opOf(node), 18))),
+      svg("text", { x: 9, y: 18 }, isBlock && (isOpen ? "− " : "+ "), label, op && svg("tspan", { dx: 6 }, op)),
       svg("text", { x: width - 8, y: 18, class: "value" }, figure),
     ];
     const own = svg("g", about, svg("rect", { width, height: NODE.height, rx: 5 }), ...(texts || []));
-    return isOpen ? [svg("rect", { class: "frame", width, height, rx: 5 }), own] : [own];
+    return isOpen
+      ? [svg("rect", { class: `frame${ancestors(node).length % 2 ? "" : " inner"}`, width, height, rx: 5 }), own]
+      : [own];
   }
 
   /** @param {KeyboardEvent} event */

@@ -2,9 +2,10 @@
 // So no layout is large, however many layers there are, and opening a block lays out only what is around it.
 
 import { Graph, layout } from "./dagre.esm.js";
+import { shortened } from "./format.js";
 import { ancestors, block } from "./tree.js";
 
-export const NODE = { height: 28, letter: 6.6, figures: 74, longest: 44 };
+export const NODE = { height: 28, figures: 78 };
 const FRAME = { top: 30, side: 12, bottom: 10 };
 const PORT = 8;
 const MOST_CHILDREN = 48;
@@ -23,23 +24,33 @@ function inRunOrder(node) {
   return Math.min(node.layer?.order ?? Number.MAX_VALUE, orders.get(node.children[0]) ?? Number.MAX_VALUE);
 }
 
-/** Too many siblings are divided into blocks of neighbours. @param {Block} node */
+/** @param {Block} parent @param {Block[]} children @param {string} name */
+function gathered(parent, children, name) {
+  const made = block({ key: `${children[0].key}r${children.length}`, name, parent, children });
+  for (const child of children) {
+    child.parent = made;
+    for (const field of /** @type {const} */ (["total_ns", "device_ns", "share", "count"])) made[field] += child[field];
+  }
+  return made;
+}
+
+/** Too many siblings are divided into blocks of neighbours. So are the odds and ends beside blocks. @param {Block} node */
 function divide(node) {
+  const lone = node.children.filter((child) => !child.children.length);
+  const isMinor = lone.reduce((sum, child) => sum + child.total_ns, 0) < 0.1 * node.total_ns;
+  if (lone.length > MOST_CHILDREN / 4 && isMinor)
+    node.children = [
+      gathered(node, lone, `${lone.length} small layers`),
+      ...node.children.filter((x) => x.children.length),
+    ];
   node.children.forEach(divide);
   while (node.children.length > MOST_CHILDREN) {
     const size = Math.min(MOST_CHILDREN / 2, Math.ceil(node.children.length / (MOST_CHILDREN / 4)));
     node.children = Array.from({ length: Math.ceil(node.children.length / size) }, (_, at) => {
       const children = node.children.slice(at * size, (at + 1) * size);
       const [first, last] = [children[0], children[children.length - 1]];
-      if (first === last) return first;
-      const label = `${first.label.split(" … ")[0]} … ${last.label.split(" … ").at(-1)}`;
-      const made = block({ key: `${first.key}r${children.length}`, name: label, parent: node, children });
-      for (const child of children) {
-        child.parent = made;
-        for (const name of /** @type {const} */ (["total_ns", "device_ns", "share", "count"]))
-          made[name] += child[name];
-      }
-      return made;
+      const name = `${first.label.split(" … ")[0]} … ${last.label.split(" … ").at(-1)}`;
+      return first === last ? first : gathered(node, children, name);
     });
   }
 }
@@ -106,6 +117,16 @@ export class Layout {
     for (const node of changed?.flatMap(ancestors) ?? []) this.#insides.delete(node);
   }
 
+  /** The whole graph's, if just these were open. @param {Set<string>} keys */
+  sizeWith(keys) {
+    const isOpen = this.#isOpen;
+    this.#isOpen = (/** @type {Block} */ node) => keys.has(node.key);
+    const found = this.inside(this.root);
+    this.#isOpen = isOpen;
+    this.forget();
+    return found;
+  }
+
   /** Of an open block, from its top left corner. @param {Block} node @returns {Inside} */
   inside(node) {
     const found = this.#insides.get(node) ?? this.#work(node);
@@ -137,17 +158,17 @@ export class Layout {
 
   /** @param {Block} node @returns {[number, number]} */
   #size(node) {
-    const letters = Math.min(NODE.longest, node.label.length) + Math.min(18, opOf(node).length);
-    const width = Math.round(NODE.figures + NODE.letter * letters + (node.children.length ? 14 : 0));
-    if (!this.#isOpen(node)) return [width, NODE.height];
+    if (!this.#isOpen(node)) return [headingWidth(node), NODE.height];
     const inside = this.inside(node);
     return [inside.width, inside.height];
   }
 
   /** @param {Block} node @returns {Inside} */
   #work(node) {
-    const links = [...(this.#links.get(node)?.values() ?? [])];
-    const ports = [ENTRY, EXIT].filter((port) => links.some((link) => link.includes(port)));
+    const all = [...(this.#links.get(node)?.values() ?? [])];
+    // A port with one connection would tell nothing.
+    const ports = [ENTRY, EXIT].filter((port) => all.filter((link) => link.includes(port)).length > 1);
+    const links = all.filter((link) => [ENTRY, EXIT].every((port) => ports.includes(port) || !link.includes(port)));
     const keys = [...node.children.map((child) => child.key), ...ports];
     /** @type {[number, number][]} */
     const sizes = [
@@ -158,10 +179,10 @@ export class Layout {
       sizes,
       links.map(([from, to]) => [keys.indexOf(from), keys.indexOf(to)]),
     );
-    const heading =
-      NODE.figures + 14 + NODE.letter * Math.min(NODE.longest + 18, node.label.length + opOf(node).length);
-    const width = Math.round(Math.max(placed.width + 2 * FRAME.side, heading));
-    const [left, top] = [(width - placed.width) / 2, node.parent ? FRAME.top : FRAME.bottom];
+    const xs = [0, placed.width, ...placed.lines.flatMap((points) => points.map(({ x }) => x))];
+    const [least, most] = [xs.reduce((a, b) => Math.min(a, b)), xs.reduce((a, b) => Math.max(a, b))];
+    const width = Math.round(Math.max(most - least + 2 * FRAME.side, headingWidth(node)));
+    const [left, top] = [(width - least - most) / 2, node.parent ? FRAME.top : FRAME.bottom];
     const boxes = sizes.map(([wide, high], at) => {
       const { x, y } = placed.centres[at];
       return { x: left + x - wide / 2, y: top + y - high / 2, width: wide, height: high };
@@ -180,5 +201,17 @@ export class Layout {
   }
 }
 
-/** Unless its label says as much. @param {Block} node */
-export const opOf = ({ op, label }) => (op && !label.includes(op) ? op : "");
+/** Its label, and its operator unless that says the same. @param {Block} node */
+export const heading = ({ op, label }) => [shortened(label, 44), op && !label.includes(op) ? shortened(op, 24) : ""];
+
+const pen = /** @type {CanvasRenderingContext2D} */ (document.createElement("canvas").getContext("2d"));
+
+/** Rounded up, so that twins come out alike. @param {Block} node */
+function headingWidth(node) {
+  const [[label, op], isBlock] = [heading(node), node.children.length > 0];
+  const widths = [`${isBlock ? "+ " : ""}${label}`, op].map((text, at) => {
+    pen.font = `${isBlock && !at ? 600 : 400} 12px system-ui, -apple-system, "Segoe UI", Roboto, sans-serif`;
+    return pen.measureText(text).width;
+  });
+  return NODE.figures + 8 * Math.ceil((widths[0] + widths[1]) / 8);
+}

@@ -103,7 +103,7 @@ export function heaviest(outermost, room, isWanted = () => true) {
     const next = /** @type {Block} */ (waiting.sort((a, b) => weight(a) - weight(b)).pop());
     const { length } = next.children;
     // A screen that has next to nothing on it is worse than one that scrolls.
-    const isNeeded = open.size < 3 && weight(next) > 25 * least;
+    const isNeeded = open.size < 4 && weight(next) > 25 * least;
     if (!length || !isWanted(next) || (!isNeeded && (length > room || weight(next) < least))) continue;
     open.add(next.key);
     room -= length;

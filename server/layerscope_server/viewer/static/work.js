@@ -27,6 +27,7 @@ export function workCards(context) {
       fill(figures, ...(work.generation ? generationFigures(work.generation) : []));
       requestCard.hidden = !work.requests.length;
       requests.show(work.requests);
+      byAttribute.hidden = !work.keys.length && !work.split;
       const whole = work.splits.reduce((sum, split) => sum + split.total_ns, 0) || 1;
       splits.show(work.splits.map((split) => ({ ...split, share: split.total_ns / whole })));
       const plotted = (!embedded && setting("plot")) || work.plotted;
