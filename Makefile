@@ -38,7 +38,7 @@ test-docker: setup
 	@$(SYNC) --group docker
 	$(BIN)/pytest tests/docker $(ARGS)
 
-# It needs PyTorch, and downloads three pretrained models, 750 MB in all.
+# It needs PyTorch, and downloads five pretrained models, 950 MB in all.
 test-models: setup
 	@$(SYNC) --group models
 	$(BIN)/pytest tests/models $(ARGS)

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import layerscope
 from layerscope_protocol import packets
-from tests import captures
+from tests import captures, trees
 from tests.program import ROOT, Service, run
 
 FOLDER = ROOT / "tests/data/surface"
@@ -193,6 +193,8 @@ def answers(samples):
     yield from fields("list")
     yield from fields("report", new, "--by", "op")
     yield from fields("report", samples.served, "--split", "tokens")
+    folded = trees.write(samples.folder / "folded.bin", scale=lambda number, _: 1 + (number == 9))
+    yield from (*fields("diff", folded, folded), *fields("explain", folded))
     yield from fields("diff", base, new, "--fail-above", 5, status=1)
     yield from fields("explain", new, "--inference", _STALLED + 1, "--network", "net")
     yield from fields("explain", new)

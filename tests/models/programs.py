@@ -79,6 +79,12 @@ def t5(delay="0"):
         timed(model.generate, ids(1, 9), **LENGTH)
 
 
+def resnet():
+    model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+    for _ in range(4):
+        timed(model, torch.zeros(1, 3, 128, 128))
+
+
 class _WithPast(torch.nn.Module):
     def __init__(self, model):
         super().__init__()
