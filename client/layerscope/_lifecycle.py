@@ -27,12 +27,29 @@ before_close: dict[Callable[[], object], OpenClient] = {}
 """Functions that have spans still to record, each with the client that they are for."""
 
 
+class _LastHandler:
+    """Other exit handlers may record spans after this one's turn, and one that is registered during them gets no turn.
+
+    But Python lets go of them all only once all have run, and that is when this closes the clients.
+    """
+
+    _was_called = False
+
+    def __call__(self) -> None:
+        self._was_called = True
+
+    def __del__(self) -> None:
+        # With Python code beneath it, the handlers are only being cleared, as in a new worker of `multiprocessing`.
+        if self._was_called or sys._getframe().f_back is None:
+            _close_all()
+
+
 def watch(client: OpenClient) -> None:
     global _hooked
     _open.add(client)
     if not _hooked:
         _hooked = True
-        atexit.register(_close_all)
+        atexit.register(_LastHandler())
         os.register_at_fork(after_in_child=_renew_all)
     _hook_workers()
     hook_uvicorn()

@@ -1,6 +1,7 @@
 """Warnings, each given once. They are logged, because `warnings.warn` can be made to raise."""
 
 import contextlib
+from collections.abc import Iterator
 
 
 class Warnings:
@@ -17,3 +18,11 @@ class Warnings:
             import logging
 
             logging.getLogger("layerscope").warning("layerscope: " + template, *arguments)
+
+    @contextlib.contextmanager
+    def instead_of_faults(self, consequence: str) -> Iterator[None]:
+        """For our own work on the application's thread. A fault in that must not become the application's."""
+        try:
+            yield
+        except Exception as error:
+            self.once(f"{consequence}: %r", error)

@@ -1,19 +1,28 @@
 """What instrumented models and sessions default to. They share one client, so that a process is one recording."""
 
 import os
+import threading
 
 from layerscope._client import Client, connect
 
-_clients: dict[None, Client] = {}
+_shared: Client | None = None
+_connecting = threading.RLock()
 
 
 def shared_client() -> Client:
     """It closes when the process ends."""
-    if not _clients:
-        client = connect()
-        if _clients.setdefault(None, client) is not client:
-            client.close(0)  # Another thread was quicker.
-    return _clients[None]
+    global _shared
+    with _connecting:  # A second client would leave an empty recording behind.
+        _shared = _shared or connect()
+    return _shared
+
+
+def _renew_lock() -> None:
+    global _connecting
+    _connecting = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
 
 
 def wants_connections() -> bool | None:

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from layerscope import _native
 from layerscope._sending import sender
 from layerscope_protocol.link import LinkLoss
 from layerscope_protocol.packets import DeactivateTimeline, PeriodicSelection
@@ -119,7 +120,8 @@ def test_close_gives_up_on_a_stalled_collector_and_counts_the_rest(connect, coll
     while client.flush(0.3):
         infer(50)
     client.close(timeout=0.3)
-    client._sender._thread.join(60)
+    while not client._sender._stopped:
+        time.sleep(0.01)
     stats = client.stats()
     assert stats.dropped > 0
     assert tally(peer.drain())[0] == stats.sent == stats.recorded - stats.dropped
@@ -194,6 +196,8 @@ def test_reconnecting_backs_off(connect, collector, monkeypatch):
         raise ConnectionRefusedError
 
     class VirtualTime:
+        sleep = time.sleep
+
         @staticmethod
         def monotonic():
             return clock[0]
@@ -240,12 +244,13 @@ def test_a_full_disk_neither_raises_nor_blocks(connect, caplog):
     assert "No space left" in caplog.text
 
 
-def test_a_process_without_room_for_a_thread_goes_on(connect, collector, monkeypatch, caplog):
-    def refuse(_):
+def test_a_process_without_room_for_a_thread_goes_on(connect, tmp_path, monkeypatch, caplog):
+    def refuse(*_):
         raise RuntimeError("can't start new thread")
 
-    monkeypatch.setattr(threading.Thread, "start", refuse)
-    with connect(collector.address, on_full="block", queue_bytes=4096) as client:
+    monkeypatch.setattr(_native, "start_thread", refuse)
+    with connect(tmp_path / "run.bin", on_full="block", queue_bytes=4096) as client:
         chain(client)[1](100)
-    assert client.stats().dropped == 300
+    stats = client.stats()
+    assert 0 < stats.sent == 300 - stats.dropped < 300
     assert "cannot start the sender" in caplog.text

@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 
+from layerscope._sending.allowance import Allowance
 from layerscope._spans.declarations import Declarations, NetworkDefinition
 from layerscope_protocol.describing import DescriptionWriter
 from layerscope_protocol.labels import Known
@@ -26,6 +27,7 @@ class Describer:
         self._declarations = declarations
         self._writer = DescriptionWriter(declarations.guids)
         self._revision = -1
+        self.allowance = Allowance()
         self._networks: dict[int, _NetworkProgress] = {}
         self._names_sent = self._failures_sent = self._lanes_sent = 0
 
@@ -65,22 +67,26 @@ class Describer:
             network = unloaded[0]
             if active or network.guid in self._networks:
                 self._describe(network)
-                self._writer.mark(network.guid, END_OF_LIFE, *network.unloaded_at)
-                del self._networks[network.guid]
+                if self._networks.pop(network.guid).announced:
+                    self._writer.mark(network.guid, END_OF_LIFE, *network.unloaded_at)
+            self.allowance.retire(network)
             self._declarations.forget_oldest_unloaded()
 
     def _describe(self, network: NetworkDefinition) -> None:
         writer = self._writer
         progress = self._networks.setdefault(network.guid, _NetworkProgress())
+        # Taken first, as their layers have to be described before them.
+        tags, connections = network.tags[progress.tags :], network.connections[progress.connections :]
+        layers = network.layers[progress.layers :]
+        if not self.allowance.admits(network):
+            return
         if not progress.announced:
             progress.announced = network.described = True
             writer.network(network.guid)
             writer.mark(network.guid, START_OF_LIFE, *network.loaded_at)
             writer.tag(network.guid, str(os.getpid()), Known.PROCESS_ID)
             writer.tag(network.guid, network.name, Known.NAME)
-        # Taken first, as their layers have to be described before them.
-        tags, connections = network.tags[progress.tags :], network.connections[progress.connections :]
-        for layer in network.layers[progress.layers :]:
+        for layer in layers:
             writer.layer(network.guid, layer)
             progress.layers += 1
         for entity, text, attribute in tags:

@@ -1,8 +1,10 @@
 """How the application's threads wake the sender while it waits for a socket."""
 
+import _socket as socket  # which gevent leaves alone
 import contextlib
 import select
-import socket
+
+from layerscope import _native
 
 _LONGEST_WAIT = 2.0
 """Seconds. `poll` cannot take the infinite deadline of a patient close."""
@@ -22,7 +24,7 @@ class Doorbell:
 
     def wait(self, seconds: float, descriptor: int = -1, events: int = 0) -> bool:
         """Wait for a ring or for the descriptor's `poll` events, and say whether the descriptor is ready."""
-        poll = select.poll()
+        poll = _native.poll()
         poll.register(self._bell, select.POLLIN)
         if descriptor >= 0:
             poll.register(descriptor, events)

@@ -4,9 +4,9 @@ import contextlib
 import logging  # noqa: F401 - Were a warning to import it on this thread, a fork could catch its lock held.
 import os
 import signal
-import threading
 import time
 
+from layerscope import _native
 from layerscope._log import Warnings
 from layerscope._sending.address import Address, FileAddress
 from layerscope._sending.connection import Connection, RefusedError
@@ -61,7 +61,8 @@ class Sender:
         self._stopped = False
         self._ever_acked = False
         self._ever_linked = False
-        self._thread = threading.Thread(target=self._run, name="layerscope sender", daemon=True)
+        self._thread: int | None = None
+        """None if none could be started."""
 
     @property
     def unconfirmed(self) -> int:
@@ -71,16 +72,16 @@ class Sender:
         return self.ledger.unconfirmed
 
     def start(self) -> None:
+        """It is no `threading.Thread`, which gevent would make a greenlet, or lose track of."""
         try:
-            self._thread.start()
+            self._thread = _native.start_thread(self._run_as_thread, ())
         except RuntimeError as error:
-            self._warnings.once("cannot start the sender, so all spans are dropped: %s", error)
-            self._stopped = True
-            self.release()
+            if "shutdown" not in str(error):  # Some releases of Python start none in an exit handler.
+                self._warnings.once("cannot start the sender, so nothing is sent until close(): %s", error)
 
     def wait_for_room(self) -> bool:
         """For `on_full="block"`. Says whether room may still come."""
-        if self._stopped or threading.current_thread() is self._thread:
+        if self._stopped or self._thread in (None, _native.thread_id()):
             return False
         self._doorbell.ring()
         time.sleep(POLL)
@@ -91,7 +92,7 @@ class Sender:
         deadline = time.monotonic() + timeout
         requests.flush_asked_ns = asked_ns = time.monotonic_ns()
         self._doorbell.ring()
-        while requests.flushed_ns <= asked_ns and not self._stopped and time.monotonic() < deadline:
+        while requests.flushed_ns <= asked_ns and self._thread and not self._stopped and time.monotonic() < deadline:
             time.sleep(POLL)
             # Another thread may have put an earlier time.
             requests.flush_asked_ns = max(requests.flush_asked_ns, asked_ns)
@@ -107,8 +108,12 @@ class Sender:
         requests.patient = patient
         requests.closing = True
         self._doorbell.ring()
-        if self._thread.is_alive() and threading.current_thread() is not self._thread:
-            self._thread.join(min(timeout, threading.TIMEOUT_MAX))
+        if self._thread is None:
+            self._run()
+        while (
+            not self._stopped and self._thread != _native.thread_id() and time.monotonic() < requests.deadline + margin
+        ):
+            time.sleep(POLL)
         unconfirmed = self.unconfirmed
         self._warn(unconfirmed=unconfirmed > 0, dropped=self._queue.recorded > self.ledger.sent + unconfirmed)
 
@@ -118,10 +123,13 @@ class Sender:
             self._transport.close()
         self._doorbell.close()
 
+    def _run_as_thread(self) -> None:
+        # The application may block signals and wait for them; this thread must not take them first.
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _FAULTS)
+        self._run()
+
     def _run(self) -> None:
         try:
-            # The application may block signals and wait for them; this thread must not take them first.
-            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _FAULTS)
             if isinstance(self._transport, SocketTransport):
                 self._keep_connected(self._transport)
             else:
@@ -131,8 +139,8 @@ class Sender:
             self._warnings.once("stopped sending to %s, so further spans are dropped: %r", self._address, error)
         finally:
             self._connection.stream.abandon()
-            self._stopped = True
             self.release()
+            self._stopped = True
 
     def _pump(self) -> None:
         Pump(self._connection, self._transport, self._requests, self._doorbell, self._warn_of_drops).run()
@@ -221,6 +229,8 @@ class Sender:
         self._warn(unconfirmed=self.ledger.unconfirmed > 0, dropped=self._queue.dropped + self.ledger.lost > 0)
 
     def _warn(self, *, unconfirmed: bool, dropped: bool) -> None:
+        if limit := self._connection.stream.limit_met:
+            self._warnings.once("the recording has %s, which is the limit, so further ones have no names", limit)
         cause = f" (last error: {self._last_error})" if self._last_error else ""
         if unconfirmed:
             self._warnings.once("some spans sent to %s were not confirmed%s; stats() counts them", self._address, cause)

@@ -69,6 +69,10 @@ class Stream:
         return self.outbox.awaits_confirms
 
     @property
+    def limit_met(self) -> str | None:
+        return self._describer.allowance.limit_met
+
+    @property
     def has_room(self) -> bool:
         """Whether another batch fits the window."""
         return self.outbox.held + self._source.batch_bytes <= self._source.window

@@ -9,8 +9,8 @@ import encodings.idna  # noqa: F401 - `ssl` would import it on the sender's thre
 import os
 import select
 import ssl
-import threading
 
+from layerscope import _native
 from layerscope._sending.address import ArmnnAddress
 from layerscope._sending.transports import SocketTransport, UntrustedError, Wait
 from layerscope_protocol.addresses import TcpAddress
@@ -25,7 +25,7 @@ class _ForkGuard:
     """OpenSSL runs without the GIL and has global locks. A fork waits for our calls, so that none is copied held."""
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = _native.RLock()
         os.register_at_fork(before=self._hold, after_in_parent=self._release, after_in_child=self._renew)
 
     def _hold(self) -> None:
@@ -36,7 +36,7 @@ class _ForkGuard:
             self.lock.release()
 
     def _renew(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = _native.RLock()
 
 
 _guard = _ForkGuard()

@@ -1,15 +1,16 @@
 """The sender's two ways out: a socket and a capture file. No call waits for long, but for a name look-up."""
 
+import _socket as socket  # which gevent leaves alone
 import errno
 import fcntl
 import os
 import select
-import socket
 import stat
 import struct
 from collections.abc import Callable
 from typing import Any
 
+from layerscope import _native
 from layerscope._sending.address import ArmnnAddress
 from layerscope_protocol.addresses import TcpAddress
 
@@ -42,7 +43,7 @@ class SocketTransport:
         else:
             # As bytes, a plain name needs no codec, whose import on this thread could be caught by a fork.
             host = address.host.encode() if address.host.isascii() else address.host
-            found = socket.getaddrinfo(host, address.port, type=socket.SOCK_STREAM)
+            found = socket.getaddrinfo(host, address.port, 0, socket.SOCK_STREAM)
             targets = [(family, target) for family, _, _, _, target in found]
         for place, (family, target) in enumerate(targets, 1):
             try:
@@ -70,7 +71,9 @@ class SocketTransport:
         # Beside a busy thread, each return to Python costs 5 ms of waiting for the GIL. A blocking send with
         # the system's own time limit writes a whole batch in one call.
         sock.setblocking(True)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", 0, int(WRITE_WAIT * 1e6)))
+        # A `timeval` need not be two longs: a 32-bit system may have 64-bit time. So the system is asked its size.
+        layout = "qq" if len(sock.getsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, 16)) == 16 else "ii"
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack(layout, 0, int(WRITE_WAIT * 1e6)))
 
     def fileno(self) -> int:
         return self._socket.fileno()
@@ -134,7 +137,7 @@ class FileTransport:
         try:
             return os.write(self._descriptor, data)
         except BlockingIOError:
-            poll = select.poll()
+            poll = _native.poll()
             poll.register(self._descriptor, select.POLLOUT)
             poll.poll(WRITE_WAIT * 1000)
             return 0
@@ -142,7 +145,7 @@ class FileTransport:
     def close(self) -> None:
         descriptor, self._descriptor = self._descriptor, -1
         if descriptor >= 0:
-            os.close(descriptor)
+            _native.close(descriptor)
 
 
 Transport = SocketTransport | FileTransport

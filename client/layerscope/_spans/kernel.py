@@ -1,6 +1,7 @@
 """The span kernel in use: the compiled one, or its Python twin."""
 
 import gc
+import sys
 
 from layerscope.kernels import SPAN_KERNEL, use_compiled
 
@@ -13,6 +14,11 @@ if COMPILED:
 else:
     from layerscope._spans.twin import Queue, Site, Span
     from layerscope_protocol.span_encoder import encode
+
+    if "t" in getattr(sys, "abiflags", ""):
+        from layerscope._spans.twin_lock import serialise
+
+        serialise()
 
 
 def time_collections() -> None:

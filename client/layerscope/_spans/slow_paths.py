@@ -19,7 +19,7 @@ _modules = sys.modules
 
 
 def current_task() -> int:
-    """The identity of the running asyncio or trio task, or 0. Neither library is imported for this."""
+    """The identity of the running asyncio or trio task or gevent greenlet, or 0. No library is imported for this."""
     try:
         # Trio comes first: as a guest of asyncio, it runs its tasks inside that loop's callbacks.
         if "trio" in _modules and (lowlevel := _modules["trio"].lowlevel).in_trio_task():
@@ -27,6 +27,8 @@ def current_task() -> int:
         if "asyncio" in _modules and (loop := _modules["asyncio"]._get_running_loop()):
             task = _modules["asyncio"].current_task(loop)
             return 0 if task is None else id(task)
+        if "gevent" in _modules and (greenlet := _modules["gevent"].getcurrent()).parent:
+            return id(greenlet)
     except AttributeError:
         pass  # The library is still being imported.
     return 0

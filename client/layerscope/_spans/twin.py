@@ -1,7 +1,8 @@
 """Spans and their queue: the Python twin of the compiled kernel, and the statement of its rules.
 
 Nothing here takes a lock, since a finalizer or a signal handler may record a span in the middle of another.
-Each change to shared state is one statement without a call, which the GIL keeps whole.
+Each change to shared state is one statement without a call, which the GIL keeps whole. Without a GIL,
+`twin_lock.py` does.
 """
 
 from __future__ import annotations
@@ -141,7 +142,13 @@ class Queue:
                 return True
             if not ((wait := self.wait) and wait()):
                 break
+            self._let_others_run()
         return False
+
+    @staticmethod
+    def _let_others_run() -> object:
+        """Waiting has released the GIL. `twin_lock.py` has more to do."""
+        return None
 
     def _take_lane(self) -> int:
         try:

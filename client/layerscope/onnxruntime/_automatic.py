@@ -54,7 +54,9 @@ class Automatic:
         self._client = client
         self._watched: weakref.WeakKeyDictionary[Any, _Watched] = weakref.WeakKeyDictionary()
         self._loading = threading.Lock()
-        self._replaced = {name: vars(PlainSession).get(name) for name in (*_WITH_A_FEED, *_BOUND)}
+        self._replaced = {
+            name: vars(PlainSession).get(name) for name in (*_WITH_A_FEED, *_BOUND) if hasattr(PlainSession, name)
+        }
         for name in self._replaced:
             setattr(PlainSession, name, self._recorded(name, getattr(PlainSession, name)))
 

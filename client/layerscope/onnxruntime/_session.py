@@ -19,7 +19,7 @@ from layerscope._log import Warnings
 from layerscope._shared_client import shared_client, wants_connections
 from layerscope.onnxruntime._graph import Graph
 from layerscope.onnxruntime._later import LaterWindows
-from layerscope.onnxruntime._window import NodeLayers, ProfileWindow, Run
+from layerscope.onnxruntime._window import NodeLayers, ProfileWindow, Run, on_our_clock
 from layerscope.onnxruntime._work import Inputs, Work
 from layerscope_protocol.onnxruntime_profile import Interval
 
@@ -29,14 +29,20 @@ _PROFILE_BYTES = 64_000_000
 _NO_WORK: Work = {}
 _warnings = Warnings()
 PlainSession: Any = onnxruntime.InferenceSession
+_NEEDED_FOR_NODES = "end_profiling", "get_profiling_start_time_ns", "get_session_options"
+_MISSING = [name for name in _NEEDED_FOR_NODES if not hasattr(PlainSession, name)]
 _options_in_use: "weakref.WeakValueDictionary[tuple[int, int], threading.Lock]" = weakref.WeakValueDictionary()
 
 
-def _timed(method: Callable[..., Any], feed: str | None = None) -> Callable[..., Any]:
+def _timed(name: str, feed: str | None = None) -> Callable[..., Any]:
     """`feed` names the second parameter, if that maps names to inputs. Only then can another session take the run."""
+    if not (method := getattr(PlainSession, name, None)):
+        return property()  # type: ignore[return-value] # This release has none, and so neither has our class.
 
     @functools.wraps(method)
     def run(self: "InferenceSession", /, *arguments: Any, **keywords: Any) -> Any:
+        if not self._layerscope_network and not self._adopt():
+            return method(self, *arguments, **keywords)
         window, work = self._layerscope_window, None
         if feed:
             later = self._layerscope_later
@@ -72,9 +78,11 @@ class InferenceSession(PlainSession):  # type: ignore[misc]
     `client` defaults to one that the process shares.
     """
 
+    _layerscope_network: Any = None
     _layerscope_window: ProfileWindow | None = None
     _layerscope_later: LaterWindows | None = None
     _layerscope_graph: Graph | None = None
+    _layerscope_providers: tuple[tuple[Any, ...], dict[str, Any]] = (), {}
     _layerscope_stands_in = False
 
     def __init__(
@@ -101,9 +109,12 @@ class InferenceSession(PlainSession):  # type: ignore[misc]
             raise ValueError(f"profile_every must be a number of seconds, 0 or more, not {profile_every!r}")
         client = client or shared_client()
         options = onnxruntime.SessionOptions() if sess_options is None else sess_options
-        self._layerscope_settings = options, profile_runs, profile_bytes, client
         self._layerscope_providers, self._layerscope_layers = (arguments, keywords), NodeLayers()
         connections = wants_connections() if connections is None else connections
+        if profile_runs and _MISSING:
+            _warnings.once("ONNX Runtime %s lacks %s, so its nodes are not timed", onnxruntime.__version__, _MISSING[0])
+            profile_runs = 0
+        self._layerscope_settings = options, profile_runs, profile_bytes, client
         if profile_runs and connections is not False and not client._queue.closed:
             providers = arguments[0] if arguments else keywords.get("providers")
             self._layerscope_graph = Graph(path_or_bytes, options, providers, any_size=bool(connections))
@@ -111,14 +122,26 @@ class InferenceSession(PlainSession):  # type: ignore[misc]
             start = time.monotonic_ns()
             super().__init__(path_or_bytes, options, *arguments, **keywords)
             end = time.monotonic_ns()
-            self._layerscope_network = client.network(name_of(path_or_bytes, self) if name is None else name)
+            if not self._adopt(name, path_or_bytes, client):
+                return
             with self._layerscope_network.loading(start_ns=start, end_ns=end):
                 pass
-        self._layerscope_inputs = Inputs(self)
         if problem := self._layerscope_graph and self._layerscope_graph.problem:
             self._layerscope_network._note(f"Its connections are unknown, as its graph was not read: {problem}.")
         if profile_runs and not client._queue.closed:
-            self._layerscope_later = LaterWindows(path_or_bytes, profile_every, self._layerscope_network, client)
+            with _warnings.instead_of_faults("a session can have no later node times"):
+                self._layerscope_later = LaterWindows(path_or_bytes, profile_every, self._layerscope_network, client)
+
+    def _adopt(self, name: str | None = None, model: Any = None, client: Client | None = None) -> bool:
+        """Give it its network. A session that ONNX Runtime made without `__init__` comes here when it runs."""
+        with _warnings.instead_of_faults("a session is not recorded"):
+            self._layerscope_inputs = Inputs(self)
+            network = (client or shared_client()).network(name_of(model, self) if name is None else name)
+            if self.__dict__.setdefault("_layerscope_network", network) is not network:
+                network.unload()  # Another thread was quicker.
+            elif not client:
+                network._note("There are no node times, as the session was not made by InferenceSession().")
+        return bool(self._layerscope_network)
 
     def profile_again(self) -> None:
         """Open another window of node times, with the next run that is in none."""
@@ -142,37 +165,46 @@ class InferenceSession(PlainSession):  # type: ignore[misc]
     @contextlib.contextmanager
     def _opening_window(self) -> Iterator[None]:
         """The block makes the session underneath."""
-        options, runs, most_growth, client = self._layerscope_settings
+        options, runs, _, client = self._layerscope_settings
         wanted = bool(runs) and not client._queue.closed
         with _profiling(options, wanted) as folder:
+            began = time.monotonic_ns()
             yield
-            network = self._layerscope_network
-            if folder and (made := os.listdir(folder)):
-                # The folder goes at once, so that nothing is left behind however the process ends.
-                file = open(os.path.join(folder, max(made)), "rb", buffering=0)  # noqa: SIM115 - the window closes it
-                origin = self.get_profiling_start_time_ns()
-                self._layerscope_window = ProfileWindow(
-                    network, runs, most_growth, file, origin, self._layerscope_layers, self._layerscope_graph
-                )
-                self._layerscope_ending = functools.partial(_end_window, weakref.ref(self))
-                _lifecycle.before_close[self._layerscope_ending] = client
-            elif wanted and options.enable_profiling and not folder:
-                network._note("The application has ONNX Runtime's profiler on itself. Report on that file for nodes.")
-            elif wanted:
-                network._note("There are no node times, as ONNX Runtime's profile could not go in a temporary folder.")
+            with _warnings.instead_of_faults("a session has no node times"):
+                if self._layerscope_network and wanted:
+                    self._open_window(folder, began)
         if folder:
-            # A session that is made from this one's options must not inherit the profiler.
-            copy = self.get_session_options()
-            copy.enable_profiling, copy.profile_file_prefix = False, options.profile_file_prefix
+            with _warnings.instead_of_faults("a session's options still have the profiler on"):
+                # A session that is made from this one's options must not inherit it.
+                copy = self.get_session_options()
+                copy.enable_profiling, copy.profile_file_prefix = False, options.profile_file_prefix
 
-    run = _timed(PlainSession.run, "input_feed")
-    run_with_iobinding = _timed(PlainSession.run_with_iobinding)
-    run_with_ort_values = _timed(PlainSession.run_with_ort_values, "input_dict_ort_values")
-    run_with_ortvaluevector = _timed(PlainSession.run_with_ortvaluevector)
+    def _open_window(self, folder: str | None, began: int) -> None:
+        network, (options, runs, most_growth, client) = self._layerscope_network, self._layerscope_settings
+        if folder and (made := os.listdir(folder)):
+            # The folder goes at once, so that nothing is left behind however the process ends.
+            file = open(os.path.join(folder, max(made)), "rb", buffering=0)  # noqa: SIM115 - the window closes it
+            origin = on_our_clock(self.get_profiling_start_time_ns(), began)
+            self._layerscope_window = ProfileWindow(
+                network, runs, most_growth, file, origin, self._layerscope_layers, self._layerscope_graph
+            )
+            self._layerscope_ending = functools.partial(_end_window, weakref.ref(self))
+            _lifecycle.before_close[self._layerscope_ending] = client
+        elif options.enable_profiling and not folder:
+            network._note("The application has ONNX Runtime's profiler on itself. Report on that file for nodes.")
+        else:
+            network._note("There are no node times, as ONNX Runtime's profile could not go in a temporary folder.")
+
+    run = _timed("run", "input_feed")
+    run_with_iobinding = _timed("run_with_iobinding")
+    run_with_ort_values = _timed("run_with_ort_values", "input_dict_ort_values")
+    run_with_ortvaluevector = _timed("run_with_ortvaluevector")
 
     def run_async(
         self, output_names: Any, input_feed: Any, callback: Any, user_data: Any, run_options: Any = None
     ) -> Any:
+        if not self._layerscope_network and not self._adopt():
+            return super().run_async(output_names, input_feed, callback, user_data, run_options)
         window = self._layerscope_window
         if window and window.ended:
             window = None

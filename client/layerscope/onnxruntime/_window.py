@@ -53,14 +53,14 @@ class ProfileWindow:
         size: int,
         most_growth: int,
         file: BinaryIO,
-        origin_unix_ns: int,
+        origin_ns: int | None,
         layers: NodeLayers,
         graph: Graph | None,
     ) -> None:
         self.ended = False
         self._most_growth = most_growth
         self._network, self._size, self._file = network, size, file
-        self._origin = origin_unix_ns - time.time_ns() + time.monotonic_ns()
+        self._origin, self._knows_origin = origin_ns or 0, origin_ns is not None
         self._layers, self._graph = layers, graph
         self._keys: list[tuple[Node, int]] = []
         self._begin()
@@ -119,7 +119,7 @@ class ProfileWindow:
         try:
             with self._file:
                 self._send(self._read())
-        except (OSError, ValueError) as error:
+        except Exception as error:  # This is on the application's thread, and no fault of ours may reach that.
             self._network._note(f"ONNX Runtime's profile could not be read, so node times are missing: {error}.")
 
     def _read(self) -> Profile:
@@ -133,6 +133,10 @@ class ProfileWindow:
     def _send(self, profile: Profile) -> None:
         """Match each of the profile's runs to one of ours, by time, and record its nodes there."""
         runs, self._runs = sorted(self._runs, key=lambda run: run.time), []
+        if not self._knows_origin:
+            # Each of its runs began after one of ours, and the closest pair tells the most.
+            pairs = zip(reversed(runs), sorted(profile.runs, reverse=True), strict=False)
+            self._origin = max((ours.time.start_ns - theirs.start_ns for ours, theirs in pairs), default=0)
         seen = Counter[Node]()
         for node in (each._replace(shapes="") for each in profile.nodes):
             self._keys.append((node, seen[node]))
@@ -171,6 +175,15 @@ class ProfileWindow:
                 with contextlib.suppress(OSError):
                     if os.path.samestat(os.fstat(descriptor), shared):
                         os.dup2(own.fileno(), descriptor, inheritable=False)
+
+
+def on_our_clock(started_ns: int, not_before_ns: int) -> int | None:
+    """The profiler's start is in Unix time on Linux, and on a steady clock on macOS. None if it fits neither."""
+    for clock in time.CLOCK_REALTIME, time.CLOCK_MONOTONIC_RAW:
+        now = time.monotonic_ns()
+        if not_before_ns <= (start := started_ns - time.clock_gettime_ns(clock) + now) <= now:
+            return start
+    return None
 
 
 def _peak_memory() -> int:

@@ -6,6 +6,7 @@ live on the modules, and go into every copy and pickle. This way the model is no
 
 import contextlib
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -13,9 +14,17 @@ from typing import Any, Protocol
 
 import torch
 
-from layerscope._client import Client
+from layerscope._client import Client, connect
+from layerscope._log import Warnings
 from layerscope._shared_client import shared_client, wants_connections
 from layerscope.torch._connections import Connections, can_follow
+from layerscope.torch._internals import (
+    in_compiler,
+    is_no_real_call,
+    keep_from_compiler,
+    missing,
+    swap_compiler_callback,
+)
 from layerscope.torch._requests import Requests
 from layerscope.torch._tree import (
     ModuleLayer,
@@ -33,16 +42,19 @@ _OUTSIDE = (
     "or on another thread. Each such call counts as an inference, and --split module shows them apart."
 )
 
+_CHANGED = (
+    "The model was changed in place, as by compiling or quantising it, and its later calls are a network of their own. "
+    "The first of those may still be in this one."
+)
+_MOST_CHANGES = 8  # Beyond that, new modules join the latest network.
+_SEARCH_SECONDS = 1.0
 _FEWEST_CONNECTED = 3  # modules, with the model itself
 _NOTHING = contextlib.nullcontext()
 
 _Module = torch.nn.Module
 _original = _Module.__call__
 _only_forwards = _original is getattr(_Module, "_wrapped_call_impl", None)
-_frames = torch._C._dynamo.eval_frame
-_in_compiler = torch.compiler.is_dynamo_compiling
-_compiler_callback = getattr(_frames, "get_eval_frame_callback", lambda: None)
-_backward_pass = torch._C._current_graph_task_id  # where checkpointing calls modules again
+_warnings = Warnings()
 
 
 class Adopter(Protocol):
@@ -65,20 +77,65 @@ class Instrumentation:
 
     def __init__(self, model: Any, name: str | None, depth: int | None, client: Client, connections: bool) -> None:
         self._client = client
-        self._network = client.network(type_name(model) if name is None else name)
-        self._depth = depth
-        self._by_path: dict[str, ModuleLayer] = {}
+        self._name, self._depth = type_name(model) if name is None else name, depth
+        self._follows = connections and can_follow()
         self._when_vacant: Callable[[Instrumentation], None] = Instrumentation.remove
-        self._connections = Connections(self._network) if connections and can_follow() else None
+        self._changes, self._searched_at = 0, 0.0
+        self._renewing = threading.Lock()
+        self._load(self._name)
         self._attach(model)
+
+    def _load(self, name: str) -> None:
+        self._network = self._client.network(name)
+        self._by_path: dict[str, ModuleLayer] = {}
+        self._connections = Connections(self._network) if self._follows else None
+
+    def _declare(self, model: Any) -> None:
+        self._members = declare(model, self._network, self._depth, self._by_path)
+        self._encoders = encoders_of(model)
+        self._declared, self._has_changed = len(self._members), False
 
     def _attach(self, model: Any) -> None:
         self._key = id(model)
-        self._members = declare(model, self._network, self._depth, self._by_path)
-        self._encoders = encoders_of(model)
+        self._declare(model)
         self._finalizer = weakref.finalize(model, self._vacate)
         self._finalizer.atexit = False
         models[self._key] = self
+
+    def _model(self) -> Any:
+        return (self._finalizer.peek() or [None])[0]
+
+    def _look_at(self, member: ModuleLayer, module: Any) -> "Instrumentation":
+        """It may have been compiled since it was declared."""
+        if not member.is_hidden and note_if_hidden(self._network, module):
+            member.is_hidden = True
+            self._has_changed |= member.seen
+        return self
+
+    def _meet(self, module: Any) -> None:
+        """An unknown module runs inside the model. It may lie too deep, be made for the call, or have been put in."""
+        if time.monotonic() - self._searched_at > _SEARCH_SECONDS and (model := self._model()) is not None:
+            self._searched_at = time.monotonic()
+            self._has_changed |= id(module) in declare(model, connect(enabled=False).network(), self._depth, {})
+
+    def _up_to_date(self, key: int, module: Any) -> "Instrumentation":
+        """Ahead of an inference. A model that was changed in place goes on as another network."""
+        if member := self._members.get(key):
+            self._look_at(member, module)
+        has_changed = self._has_changed or len(self._members) < self._declared  # A module that dies leaves them.
+        if has_changed and (model := self._model()) is not None and self._renewing.acquire(blocking=False):
+            try:
+                self._changes += 1
+                if self._changes <= _MOST_CHANGES and any(each.seen for each in self._by_path.values()):
+                    self._network._note(_CHANGED)
+                    self._network.unload()
+                    self._load(f"{self._name} (changed)")
+                self._declare(model)
+                if member := self._members.get(key):
+                    self._look_at(member, module)
+            finally:
+                self._renewing.release()
+        return self
 
     def _vacate(self) -> None:
         self._step_aside()
@@ -171,11 +228,22 @@ def instrument(
     if earlier := models.get(id(model)):
         earlier.remove()
     follows = wants_connections() is not False if connections is None else connections
+    if not is_supported():
+        (idle := Instrumentation(model, name, 0, connect(enabled=False), False)).remove()
+        return idle
     instrumentation = Instrumentation(model, name, depth, client or shared_client(), follows)
     _stand_in()
     requests.watch_generate(type(uncompiled(model)))
     requests.watch_pipelines()
     return instrumentation
+
+
+def is_supported() -> bool:
+    if missing:
+        _warnings.once(
+            "PyTorch %s lacks %s, so its models are not recorded; 2.3 or later is needed", torch.__version__, missing[0]
+        )
+    return not missing
 
 
 def hand_over_to(adopter: Adopter | None) -> Adopter | None:
@@ -201,7 +269,7 @@ requests = Requests(_client_for)
 
 
 def _stand_in() -> None:
-    if _Module.__call__ is _original:
+    if _Module.__call__ is _original and is_supported():
         _Module.__call__ = _call
 
 
@@ -213,22 +281,25 @@ def _step_down_if_idle() -> None:
 
 def _call(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
     """The module must be called `self`: PyTorch's own profiler crashes if this frame has no such local."""
-    if _in_compiler() or _compiler_callback():
+    if in_compiler():
         return _original(self, *arguments, **keywords)
+    if (callback := swap_compiler_callback(None)) is not None:
+        swap_compiler_callback(callback)
+        if callback:
+            return _original(self, *arguments, **keywords)
     running = _running.get()
     if running is not None and (member := running._members.get(id(self))) is not None and member.is_settled:
         with member.run():
             # All that PyTorch's own `__call__` does, without the cost of its frame.
             if _only_forwards and self._compiled_call_impl is None:
                 return self._call_impl(*arguments, **keywords)
+            running._look_at(member, self)
             return _original(self, *arguments, **keywords)
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or _backward_pass() != -1:
-        return _original(self, *arguments, **keywords)
-    owner, key = _find_owner(self, running)
+    owner = None
+    with _warnings.instead_of_faults("a call of a model is not recorded"):
+        owner, key = (None, 0) if is_no_real_call() else _find_owner(self, running)
     if owner is None or not (key in owner._members if owner is running else owner._has(key)):
         return _original(self, *arguments, **keywords)
-    if key != id(self):
-        note_if_hidden(owner._network, self)
     token = _running.set(owner)
     try:
         if owner is running:
@@ -239,24 +310,19 @@ def _call(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
 
 
 # After a graph break, the compiler would otherwise compile `_call` anew for each module, and soon hit its limit.
-with contextlib.suppress(AttributeError):  # older releases have no such switch
-    _actions = _frames._FrameAction
-    _frames.set_code_exec_strategy(_call.__code__, _frames._FrameExecStrategy(_actions.SKIP, _actions.DEFAULT))
-    _frames.set_code_exec_strategy(
-        Connections.__torch_dispatch__.__code__, _frames._FrameExecStrategy(_actions.SKIP, _actions.SKIP)
-    )
+keep_from_compiler(_call, with_its_calls=False)
+keep_from_compiler(Connections.__torch_dispatch__, with_its_calls=True)
 
 
 def _find_owner(module: Any, running: Instrumentation | None) -> tuple[Instrumentation | None, int]:
     """The instrumentation that has the module, and the id by which it knows it: it may have been compiled since."""
     for key in id(module), id(uncompiled(module)):
         if running and key in running._members:
-            return running, key
-        if key in models:
-            return models[key], key
-        if running:
-            continue
-        for owner in [*models.values()]:
+            return running._look_at(running._members[key], module), key
+        owners = [models[key]] if key in models else [] if running else [*models.values()]
+        for owner in owners:
             if owner._has(key):
-                return owner, key
+                return owner._up_to_date(key, module), key
+    if running:
+        running._meet(module)
     return _adopter.adopt(module) if _adopter and not running else None, id(module)

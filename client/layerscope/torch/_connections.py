@@ -90,7 +90,8 @@ class Connections(_Mode):  # type: ignore[misc]
 
 def can_follow() -> bool:
     """In older releases, a mode would change how compiled code runs."""
-    return hasattr(_Mode, "ignore_compile_internals") and hasattr(_Mode, "_should_skip_dynamo")
+    needed = (_Mode, "ignore_compile_internals"), (_Mode, "_should_skip_dynamo"), (dispatch, "_push_mode")
+    return all(hasattr(*each) for each in needed) and hasattr(torch._C._functorch, "maybe_current_level")
 
 
 def _is_unwatched() -> bool:

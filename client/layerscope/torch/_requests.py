@@ -15,11 +15,11 @@ import torch
 
 from layerscope._client import Client
 from layerscope._spans.kernel import Span
+from layerscope.torch._internals import in_compiler, missing
 from layerscope.torch._work import Generation, generation
 from layerscope_protocol.attributes import GENERATE, PIPELINE, Key
 
 _request: ContextVar[Span | None] = ContextVar("layerscope request", default=None)
-_in_compiler = torch.compiler.is_dynamo_compiling
 _UNWATCHED = object()
 
 
@@ -75,7 +75,7 @@ class Requests:
     def _replace(self, kind: type, name: str, around: Callable[..., Any]) -> None:
         """A generator or a coroutine returns before its work is done, so it is left as it is."""
         method = vars(kind).get(name)
-        if not inspect.isfunction(method) or (kind, name) in self._replaced:
+        if missing or not inspect.isfunction(method) or (kind, name) in self._replaced:
             return
         lazy = inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction
         if any(test(method) for test in lazy):
@@ -83,7 +83,7 @@ class Requests:
 
         @functools.wraps(method)
         def as_a_request(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
-            if _in_compiler():
+            if in_compiler():
                 return method(self, *arguments, **keywords)
             return around(functools.partial(method, self, *arguments, **keywords), self)
 

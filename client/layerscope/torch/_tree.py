@@ -23,12 +23,14 @@ _DEEPEST_CONTAINER = 3
 class ModuleLayer:
     """A module, known by its id, and its layer."""
 
-    __slots__ = ("children", "is_settled", "layer", "reference", "run", "seen")
+    __slots__ = ("children", "is_hidden", "is_settled", "layer", "reference", "run", "seen")
 
     def __init__(self, layer: Layer) -> None:
         self.layer, self.run = layer, layer.run
         self.reference: weakref.ref[Any] | None = None
         self.children: list[ModuleLayer] = []
+        self.is_hidden = False
+        """Whether nothing inside it can be seen."""
         self.seen = self.is_settled = False
         """The second holds once nothing more is to be learnt from its calls."""
 
@@ -56,7 +58,7 @@ def declare(model: Any, network: Network, depth: int | None, by_path: dict[str, 
                     parent.children.append(member)
             # An id can be used again once its module is gone.
             member.reference = weakref.ref(module, functools.partial(members.pop, id(module)))
-            members[id(module)] = member
+            members[id(module)], member.is_hidden = member, hidden
             parent, level = member, level + 1
         if not hidden and (depth is None or level <= depth):
             for name, child in module.named_children():
