@@ -34,6 +34,17 @@ def fail(request):
 
 app = Starlette(routes=[Route("/embed/{length}", embed), Route("/fail", fail)])
 """
+WSGI_APP = """
+import os, time, numpy, onnxruntime
+
+session = onnxruntime.InferenceSession("model.onnx")
+
+def app(_, start):
+    session.run(None, {"ids": numpy.zeros((1, 3), "int64"), "keep": numpy.ones(1, bool)})
+    time.sleep(0.002)
+    start("200 OK", [])
+    return [str(os.getpid()).encode()]
+"""
 
 
 def get(port, path, **headers):
@@ -81,6 +92,25 @@ def test_two_workers_give_one_report_and_lose_nothing_at_sigterm(graphs, tmp_pat
             ("gather", "1x9, 1", "200"),
             ("not", "1x9, 1", "200"),
         ]
+
+
+@pytest.mark.parametrize("preload", [[], ["--preload"]])
+def test_gunicorns_gevent_workers_lose_nothing(graphs, tmp_path, monkeypatch, preload):
+    (tmp_path / "model.onnx").write_bytes(graphs.lookup())
+    (tmp_path / "app.py").write_text(WSGI_APP)
+    monkeypatch.chdir(tmp_path)
+    gunicorn = [sys.executable, "-m", "gunicorn", "app:app", "-b", "127.0.0.1:0", "-w", 2, "-k", "gevent", *preload]
+    with Service("record", "--auto", "--no-armnn", "--store", "store", "-o", "out.json", "--", *gunicorn) as service:
+        port, answers = int(service.expect(r"Listening at: http://127.0.0.1:(\d+)")[1]), []
+        with ThreadPoolExecutor(8) as pool:
+            while len(set(answers)) < 2:
+                answers += pool.map(lambda _: get(port, "/"), range(16))
+        service.process.terminate()
+        service.wait()
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert "Traceback" not in "".join(service.lines)
+    assert {each["state"] for each in listing("store")} == {"closed"}
+    assert sum(each["inferences"]["count"] for each in report["networks"]) == len(answers)
 
 
 def serve(client, app, headers=()):
