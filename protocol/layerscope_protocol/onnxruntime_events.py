@@ -23,24 +23,31 @@ def read_events(chunks: Iterable[str]) -> Iterator[dict[str, Any]]:
     while True:
         between = _BETWEEN.match(text, at)
         assert between
-        at = between.end()
-        if text.startswith("]", at):
-            if any('"cat"' in rest for rest in itertools.chain([text[at:]], chunks)):
+        start = between.end()
+        if text.startswith("]", start):
+            if any('"cat"' in rest for rest in itertools.chain([text[start:]], chunks)):
                 raise ValueError("the file holds more than one profile; give each as a file of its own")
             return
         try:
-            event, at = _event(text, at)
-        except (ValueError, RecursionError):
-            text, at = text[at:], 0
-            if len(text) <= _LONGEST_EVENT and (chunk := next(chunks, None)) is not None:
-                text += chunk
+            event, at = _event(text, start)
+        except RecursionError:
+            raise ValueError("it is nested too deeply") from None
+        except ValueError:
+            if len(text) - at <= _LONGEST_EVENT and (chunk := next(chunks, None)) is not None:
+                text, at = text[at:] + chunk, 0
                 continue
-            if len(text) <= _LONGEST_EVENT and text.count('"cat"') <= 1:
-                raise CutOffError("it is cut off") from None
-            raise ValueError(f"it is not JSON: {text[:80]!r}") from None
+            raise _fault(text[start:], too_long=len(text) - at > _LONGEST_EVENT) from None
         if not isinstance(event, dict):
             raise ValueError(f"it is not an object: {event!r:.80}")
         yield event
+
+
+def _fault(rest: str, *, too_long: bool) -> ValueError:
+    if rest.count('"cat"') > 1 or "\n]" in rest:
+        return ValueError(f"it is not JSON: {rest[:80]!r}")
+    if too_long:
+        return ValueError(f"it does not end within {_LONGEST_EVENT:,} characters: {rest[:80]!r}")
+    return CutOffError("it is cut off")
 
 
 def _event(text: str, at: int) -> tuple[Any, int]:

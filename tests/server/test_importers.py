@@ -12,6 +12,7 @@ import pytest
 import layerscope
 from layerscope_server.errors import InputError
 from layerscope_server.importers import files
+from layerscope_server.store import captures
 from layerscope_server.store.compression import zstd
 from tests import reports
 from tests.program import report, run
@@ -130,7 +131,7 @@ def test_a_file_as_it_is_really_saved_gives_the_same_report(name, monkeypatch):
     data = (PROFILES / name).read_bytes()
     expected = reports.figures(reports.of(data))
     logged = b"Info: {ArmNN v33} \xff\n" + b"0.000000 " * 20_000 + b"\n" + data + b"\nInfo: Shutdown time: 1.00 ms\n"
-    monkeypatch.setattr(files, "_CHUNK", 101)
+    monkeypatch.setattr(captures, "_READ_SIZE", 101)
     assert reports.figures(reports.of(gzip.compress(codecs.BOM_UTF8 + logged.replace(b"\n", b"\r\n")))) == expected
 
 
@@ -227,7 +228,7 @@ def test_a_cut_off_profile_gives_what_came_before_and_says_so():
         (b"log\n" + ARMNN[:5000], r"line \d+ of .*: it is cut off"),
         (ARMNN.replace(b'"us"', b'"furlongs"'), "the unit 'furlongs'"),
         (document(event([1e30], [0])), "is not a time"),
-        (ARMNN.decode().encode("utf-16"), "UTF-8"),
+        (ARMNN.decode().encode("utf-16-le"), "UTF-16 with a byte-order mark"),
         (gzip.compress(ARMNN)[:20], "the compressed file is cut off"),
         (b'{"other": 1}', "is not a capture, an Arm NN profile or an ONNX Runtime profile"),
     ],

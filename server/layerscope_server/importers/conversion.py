@@ -16,10 +16,10 @@ class ProfileText:
     name: str
     """The file's, for messages."""
     lines_before: int
-    prefix: str
-    """What came before the opening on its own line, such as a log's timestamp."""
+    remarks: list[str]
+    """What the format's `remark` matched in those lines."""
     chunks: Iterator[str]
-    """These end anywhere, even within a line."""
+    """These end anywhere, even within a line. A log's colours and stamps have been taken off."""
 
 
 @dataclass(slots=True, kw_only=True)

@@ -9,13 +9,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+import webencodings
+
 from layerscope_server.errors import InputError
+from layerscope_server.importers import logs
 from layerscope_server.importers.conversion import Conversion, ProfileText
 from layerscope_server.importers.formats import FORMATS, LONGEST_OPENING, Format, recognise
 from layerscope_server.store.captures import CaptureFile, Input, Progress, no_progress, open_input
 from layerscope_server.store.compression import OPTIONS, zstd
 
-_CHUNK = 1 << 16
+_LONGEST_LOG = 100_000_000
+"""Characters before a profile. A small compressed file can hold any number, and each takes time to search."""
 _READING_SHARE = 0.75  # of a conversion's time
 _STEPS = 1000
 
@@ -49,28 +53,40 @@ def _read(source: Input, copy: IO[bytes] | zstd.ZstdFile | None) -> Conversion:
             yield block
 
     # A kernel's name can hold any bytes.
-    with io.TextIOWrapper(io.BufferedReader(_PiecesAsFile(blocks())), encoding="utf-8-sig", errors="replace") as file:
-        format_, text = _find_profile(source.name, iter(lambda: file.read(_CHUNK), ""))
-        return format_.read(text)
+    chunks, _ = webencodings.iter_decode(blocks(), "utf-8", errors="replace")
+    format_, text = _find_profile(source.name, logs.plain(chunks))
+    return format_.read(text)
 
 
 def _find_profile(name: str, chunks: Iterator[str]) -> tuple[Format, ProfileText]:
     """Skip whatever comes before the first opening."""
-    text, lines = "", 0
-    for chunk in chunks:
-        lines += text.count("\n", 0, -LONGEST_OPENING)
-        text = text[-LONGEST_OPENING:] + chunk
-        if found := recognise(text):
-            format_, start = found
-            lines += text.count("\n", 0, start)
-            prefix = text[:start].rpartition("\n")[2][-LONGEST_OPENING:]
-            rest = itertools.chain([text[start:]], chunks)
-            return format_, ProfileText(name=name, lines_before=lines, prefix=prefix, chunks=rest)
-        if "\0" in chunk:
-            hint = "for a model, use `layerscope run`" if ".onnx" in name else "a profile is UTF-8 text"
-            raise InputError(f"{name} is not a capture, and not a profile either: {hint}")
+    text, lines, searched = "", 0, 0
+    remarks: dict[Format, list[str]] = {each: [] for each in FORMATS}
     *others, last = ["a capture", *(each.title for each in FORMATS)]
-    raise InputError(f"{name} is not {', '.join(others)} or {last}")
+    refusal = f"{name} is not {', '.join(others)} or {last}"
+    for chunk in chunks:
+        kept = text[-LONGEST_OPENING:]
+        lines += text.count("\n", 0, -LONGEST_OPENING)
+        text = kept + chunk
+        found = recognise(text)
+        skipped = text[: found[1]] if found else text
+        for each, theirs in remarks.items():
+            if each.remark:
+                theirs += (match[0] for match in each.remark.finditer(skipped) if match.end() > len(kept))
+        if found:
+            format_, start = found
+            prefix = skipped.rpartition("\n")[2][-LONGEST_OPENING:]
+            rest = logs.unstamped(prefix, itertools.chain([text[start:]], chunks))
+            lines += skipped.count("\n")
+            return format_, ProfileText(name=name, lines_before=lines, remarks=remarks[format_], chunks=rest)
+        if "\0" in chunk:
+            encodings = "a profile is text in UTF-8, or in UTF-16 with a byte-order mark"
+            hint = "for a model, use `layerscope run`" if ".onnx" in name else encodings
+            raise InputError(f"{name} is not a capture, and not a profile either: {hint}")
+        if (searched := searched + len(chunk)) > _LONGEST_LOG:
+            where = f"in its first {_LONGEST_LOG:,} characters"
+            raise InputError(f"{refusal} {where}; if a profile comes later, cut off the log before it")
+    raise InputError(refusal)
 
 
 class _PiecesAsFile(io.RawIOBase):

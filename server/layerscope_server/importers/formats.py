@@ -8,7 +8,7 @@ from layerscope_server.importers import onnxruntime
 from layerscope_server.importers.armnn import profile as armnn
 from layerscope_server.importers.conversion import Conversion, ProfileText
 
-LONGEST_OPENING = 1 << 10
+LONGEST_OPENING = 1 << 11
 """Characters. A longer opening could be missed where two chunks of the file meet."""
 
 
@@ -21,10 +21,12 @@ class Format(NamedTuple):
     """Matches the start of a profile, and nothing else that a log is likely to hold."""
     read: Callable[[ProfileText], Conversion]
     """Raises `InputError` for a file that cannot be used."""
+    remark: re.Pattern[str] | None = None
+    """Matches what `read` wants to know from the log before the opening."""
 
 
 FORMATS = [
-    Format("an Arm NN profile", armnn.OPENING, armnn.read),
+    Format("an Arm NN profile", armnn.OPENING, armnn.read, armnn.LOADING_TIME),
     Format("an ONNX Runtime profile", onnxruntime.OPENING, onnxruntime.read),
 ]
 

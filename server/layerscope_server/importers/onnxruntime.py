@@ -8,11 +8,12 @@ from layerscope_protocol.onnxruntime_profile import Execution, Profile
 from layerscope_protocol.span_records import EXECUTION, INFERENCE, LOAD
 from layerscope_server.errors import InputError
 from layerscope_server.importers.conversion import Conversion, ProfileText
+from layerscope_server.importers.logs import BETWEEN
 from layerscope_server.importers.stream import StreamWriter
 from layerscope_server.text import plural
 
 # A log can hold other arrays of objects, so the first must have a key that only a trace event would.
-OPENING = re.compile(r'\[\s*\{(?=[^{}]{0,800}"(?:(?:ph|dur|tid)"\s*:|args"\s*:\s*\{))')
+OPENING = re.compile(rf"\[{BETWEEN}" r'\{(?=[^{}]{0,800}"(?:(?:ph|dur|tid)"\s*:|args"\s*:\s*\{))')
 
 
 def read(source: ProfileText) -> Conversion:
@@ -27,12 +28,16 @@ def read(source: ProfileText) -> Conversion:
         raise InputError(f"cannot read event {count + 1:,} of {source.name}: {error}") from None
     if not profile.runs:
         cause = "it is cut off before the first model_run" if notes else "it has no model_run of ONNX Runtime"
+        if profile.truncation:
+            cause = f"{profile.truncation} before the first run ended"
         raise InputError(f"{source.name} has no inferences: {cause}")
 
     def write(writer: StreamWriter) -> Iterator[float]:
         yield from _ProfileWriter(writer, profile).write()
-        if profile.strays:
-            notes.append(f"Left out: {plural(profile.strays, 'node execution')} in no finished run.")
+        notes.extend(profile.notes())
+        for strays, noun in (profile.strays, "node execution"), (profile.stray_kernels, "kernel execution"):
+            if strays:
+                notes.append(f"Left out: {plural(strays, noun)} in no finished run.")
 
     return Conversion(software="ONNX Runtime profile", write=write, pid=profile.pid, notes=notes)
 

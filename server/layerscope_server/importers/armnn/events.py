@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from layerscope_protocol.span_records import EXECUTION, INFERENCE, LOAD
 from layerscope_server.importers.stream import StreamWriter
 
-INFERENCE_EVENT, EXECUTE_EVENT = "EnqueueWorkload", "Execute"
+INFERENCE_EVENT, EXECUTE_EVENT, LOAD_EVENT = "EnqueueWorkload", "Execute", "LoadedNetwork"
 
 _LOADING = re.compile(r"Optimizer(_.*)?|LoadedNetwork|LoadNetwork_.*|.*_CreateWorkload", re.DOTALL)
 _AROUND_LAYERS = ("PrepareInputs", "PrepareOutputs")
@@ -25,6 +25,7 @@ _WORKLOAD = re.compile(
     re.DOTALL,
 )
 _LATEST = 1 << 62
+_DEEPEST = 200
 
 
 @dataclass(slots=True)
@@ -48,6 +49,11 @@ def nanoseconds(value: float, scale: int) -> int:
     return round(value * scale)
 
 
+def check_depth(depth: int) -> None:
+    if depth > _DEEPEST:
+        raise ValueError(f"it is nested too deeply, with more than {_DEEPEST} events inside each other")
+
+
 def count_inferences(events: list[Event]) -> int:
     return sum(1 if _is_inference(event) else count_inferences(event.children) for event in events)
 
@@ -57,13 +63,29 @@ def has_results(events: list[Event]) -> bool:
     return any(not _LOADING.fullmatch(event.label) for event in events)
 
 
+def has_times(events: list[Event]) -> bool:
+    return any(event.duration or has_times(event.children) for event in events)
+
+
+def has_load(events: list[Event]) -> bool:
+    return any(event.label.startswith((LOAD_EVENT, "LoadNetwork_")) for event in events)
+
+
+def with_load(events: list[Event], duration: int) -> list[Event]:
+    """The load ends where the events start. The workloads that were made outside any inference are part of it."""
+    rest = [event for event in events if not event.label.endswith("_CreateWorkload")]
+    return [Event(LOAD_EVENT, _earliest(rest) - duration, duration, LOAD_EVENT), *rest]
+
+
 def _is_inference(event: Event) -> bool:
     # The asynchronous API has only the second.
     return event.label == INFERENCE_EVENT or (event.label == EXECUTE_EVENT and bool(event.children))
 
 
 def _earliest(events: list[Event]) -> int:
-    return min((min(event.start, _earliest(event.children)) for event in events), default=0)
+    return min(
+        (min(each.start, _earliest(each.children)) if each.children else each.start for each in events), default=0
+    )
 
 
 class NetworkWriter:

@@ -11,9 +11,11 @@ from typing import Any
 
 from layerscope_protocol.labels import restore_backslashes
 from layerscope_protocol.layers import format_shapes
-from layerscope_server.importers.armnn.events import EXECUTE_EVENT, INFERENCE_EVENT, Event, nanoseconds
+from layerscope_server.importers.armnn.events import EXECUTE_EVENT, INFERENCE_EVENT, Event, check_depth, nanoseconds
+from layerscope_server.importers.logs import BETWEEN
+from layerscope_server.text import plural
 
-OPENING = re.compile(r'\{\s*"ArmNN"\s*:\s*\{')
+OPENING = re.compile(rf'\{{{BETWEEN}"ArmNN"\s*:\s*\{{')
 
 _WALL_CLOCK = ["Wall clock time", "Wall clock time (Start)", "Wall clock time (Stop)"]
 _LABELS = {
@@ -61,6 +63,10 @@ def read_document(text: str, notes: list[str]) -> list[Event]:
         roots = _node("", members, shapes).children
     except (TypeError, AttributeError) as error:
         raise ValueError(f"a field has the wrong type: {error}") from None
+    if unmeasured := sum(map(_count_unmeasured, roots)):
+        notes.append(
+            f"Device time was not measured for {plural(unmeasured, 'layer')}, whose kernel timers are all zero."
+        )
     events: list[Event] = []
     for root in roots:
         end = max((event.start + event.duration for event in events), default=0)
@@ -89,7 +95,8 @@ def _shapes(entry: dict[str, Any]) -> tuple[str, str]:
     return str(entry.get("GUID")), format_shapes(inputs, outputs)
 
 
-def _node(label: str, members: _Members, shapes: dict[str, str]) -> _Node:
+def _node(label: str, members: _Members, shapes: dict[str, str], depth: int = 0) -> _Node:
+    check_depth(depth)
     fields = {key: value for key, value in members if not isinstance(value, _Members)}
     node = _Node(_LABELS.get(label, label), shapes.get(str(fields.get("GUID", "")), ""))
     for key, value in sorted(members, key=_position):
@@ -98,10 +105,15 @@ def _node(label: str, members: _Members, shapes: dict[str, str]) -> _Node:
             if inner.get("type") == "Measurement" or ("type" not in inner and _KERNEL.match(name)):
                 node.measurements.append((name, _values(inner)))
             else:
-                node.children.append(_node(name, value, shapes))
+                node.children.append(_node(name, value, shapes, depth + 1))
     if "raw" in fields:
         node.measurements.append((_WALL_CLOCK[0], _values(fields)))
     return node
+
+
+def _count_unmeasured(node: _Node) -> int:
+    timers = [time for name, times in node.measurements if _KERNEL.match(name) for time in times]
+    return (bool(timers) and not any(timers)) + sum(map(_count_unmeasured, node.children))
 
 
 def _position(member: tuple[str, Any]) -> tuple[int, int, int]:

@@ -7,15 +7,28 @@ from collections.abc import Iterator
 
 from layerscope_server.errors import InputError
 from layerscope_server.importers.armnn import json_document, text_table
-from layerscope_server.importers.armnn.events import Event, NetworkWriter, count_inferences, has_results
+from layerscope_server.importers.armnn.events import (
+    Event,
+    NetworkWriter,
+    count_inferences,
+    has_load,
+    has_results,
+    has_times,
+    with_load,
+)
 from layerscope_server.importers.conversion import Conversion, ProfileText
 from layerscope_server.importers.stream import StreamWriter
+from layerscope_server.text import plural
 
 OPENING = re.compile(f"{json_document.OPENING.pattern}|{text_table.OPENING.pattern}")
+LOADING_TIME = re.compile(r"Network loading time: (\d{1,12}(?:\.\d{1,9})?) ms")
+
+_LONGEST = 500_000_000
+"""Characters. The whole text is held in memory."""
 
 
 def read(source: ProfileText) -> Conversion:
-    text = _without(source.prefix, "".join(source.chunks))
+    text = _whole(source)
     notes: list[str] = []
     if json_document.OPENING.search(text):
         opening, read_part = json_document.OPENING, json_document.read_document
@@ -36,6 +49,9 @@ def read(source: ProfileText) -> Conversion:
     if not any(map(has_results, networks)):
         hint = "was profiling on while the network ran?"
         raise InputError(f"{source.name} is an Arm NN profile with no inferences: {hint}")
+    if not any(map(has_times, networks)):
+        notes.append("The times were not measured: every timer in the profile is zero.")
+    _add_loads(networks, LOADING_TIME.findall("\n".join(source.remarks)) + LOADING_TIME.findall(text), notes)
 
     def write(writer: StreamWriter) -> Iterator[float]:
         steps = itertools.chain.from_iterable(NetworkWriter(writer, events).write() for events in networks)
@@ -45,10 +61,27 @@ def read(source: ProfileText) -> Conversion:
     return Conversion(software="Arm NN profile", write=write, notes=list(dict.fromkeys(notes)))
 
 
-def _without(prefix: str, text: str) -> str:
-    """A log may start every line as it did the first, with other numbers. That would pass for part of a name."""
-    shape = r" *\d+".join(map(re.escape, re.split(r" *\d+", prefix.rstrip())))
-    return re.sub(rf"\n{shape} ?", "\n", text) if prefix.strip() and prefix[-1].isspace() else text
+def _whole(source: ProfileText) -> str:
+    chunks, length = [], 0
+    for chunk in source.chunks:
+        if (length := length + len(chunk)) > _LONGEST:
+            limit = f"an Arm NN profile may have {_LONGEST:,} characters, with the log after it"
+            raise InputError(f"{source.name} is too long: {limit}; profile fewer inferences")
+        chunks.append(chunk)
+    return "".join(chunks)
+
+
+def _add_loads(networks: list[list[Event]], milliseconds: list[str], notes: list[str]) -> None:
+    """Older profiles do not time the loading, but Arm NN's programs log it. The log names no network."""
+    if not milliseconds or all(map(has_load, networks)):
+        return
+    if len(milliseconds) != len(networks):
+        counts = f"{plural(len(milliseconds), 'loading time')} in the log, for {plural(len(networks), 'network')}"
+        notes.append(f"Left out: {counts}. The log does not say which is whose.")
+        return
+    for events, time in zip(networks, milliseconds, strict=True):
+        if not has_load(events):
+            events[:] = with_load(events, round(float(time) * 1e6))
 
 
 def _add(networks: list[list[Event]], events: list[Event]) -> None:

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from layerscope_server.importers.armnn.events import Event, nanoseconds
+from layerscope_server.importers.armnn.events import Event, check_depth, nanoseconds
 from layerscope_server.text import plural
 
 OPENING = re.compile(r"Event Sequence - Name \| Duration \(\w+\).*")
@@ -42,6 +42,7 @@ def read_table(text: str, notes: list[str]) -> list[Event]:
         # Rows are in order of start, with a parent before its children.
         while around and not around[-1].event.start <= start <= stop <= around[-1].stop + _NOISE_NS:
             around.pop()
+        check_depth(len(around))
         label = row[1] or ""
         backend = "" if row[5] == "Unknown" else row[5]
         namesakes = around[-1].child_labels if around else Counter[str]()
