@@ -100,6 +100,24 @@ static PyObject *ingest_take(Object *self, PyObject *inferences) {
     return columns;
 }
 
+static PyObject *ingest_forget(Object *self, PyObject *args) {
+    const char *guids;
+    Py_ssize_t size;
+    if (!usable(self) || !PyArg_ParseTuple(args, "y#", &guids, &size)) return NULL;
+    Ingest *k = &self->k;
+    for (u64 guid; size >= (Py_ssize_t)sizeof guid; guids += sizeof guid, size -= sizeof guid) {
+        memcpy(&guid, guids, sizeof guid);
+        Node *node = find_node(k, guid);
+        if (node && node->pool == POOL_PINNED) remove_node(k, node);
+    }
+    for (Node *node = k->pools[POOL_PINNED].oldest, *next; node; node = next) {
+        next = node->newer;
+        bool has_a_layer = node->type == ROLE_WORKLOAD && node->flags & FLAG_CLAIMED;
+        if (has_a_layer && !find_node(k, node->layer)) remove_node(k, node);
+    }
+    Py_RETURN_NONE;
+}
+
 static PyObject *ingest_counts(Object *self, PyObject *Py_UNUSED(args)) {
     if (!usable(self)) return NULL;
     const Ingest *k = &self->k;
@@ -140,6 +158,7 @@ static PyObject *ingest_state(Object *self, PyObject *Py_UNUSED(args)) {
 static PyMethodDef methods[] = {
     {"scan", (PyCFunction)ingest_scan, METH_VARARGS, NULL},
     {"take", (PyCFunction)ingest_take, METH_O, NULL},
+    {"forget", (PyCFunction)ingest_forget, METH_VARARGS, NULL},
     {"counts", (PyCFunction)ingest_counts, METH_NOARGS, NULL},
     {"state", (PyCFunction)ingest_state, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},

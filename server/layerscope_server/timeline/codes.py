@@ -149,7 +149,7 @@ class Flag:
     PRESUMED = 64  # its inference is only the head of a link
     COUNTED = 128  # among its parent's running children
     RAN = 256  # a workload that has been executed
-    CLAIMED = 512  # a layer that has a workload
+    CLAIMED = 512  # a layer that has a workload, or a workload of a layer that is known
     CLAIMED_OLD = 1024  # a layer that has a workload older than its own description
 
 

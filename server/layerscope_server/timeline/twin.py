@@ -134,6 +134,15 @@ class Ingest:
         rows.clear()
         return columns
 
+    def forget(self, guids: bytes, /) -> None:
+        """Drop these networks and layers, as 64-bit words, and each lasting workload whose layer is gone."""
+        for guid in array("Q", guids):
+            if (node := self._nodes.get(guid)) and node.pool == Pool.PINNED:
+                self._nodes.remove(node)
+        for node in list(self._nodes.pools[Pool.PINNED].values()):
+            if node.type == Role.WORKLOAD and node.flags & Flag.CLAIMED and not self._nodes.get(node.layer):
+                self._nodes.remove(node)
+
     def counts(self) -> tuple[int, ...]:
         """The fields of `Counts`. The compiled kernel gives them as a plain tuple."""
         waiting = _Tally(events=int(self._event is not None))
@@ -358,6 +367,7 @@ class Ingest:
             elif claim == Flag.CLAIMED_OLD:
                 return
             layer.flags |= claim
+            workload.flags |= Flag.CLAIMED
         workload.layer = head
         self._set_backend(layer, workload.backend)
         if workload.flags & Flag.RAN:
