@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import contextlib
+import zlib
+from collections.abc import Callable, Iterable, Mapping
 from typing import Protocol
 
 from layerscope._profiler.profiler import Profiler, register_beneath, unregister
@@ -147,6 +149,12 @@ class Network(_Timed):
         if text not in self._told:
             self._told.add(text)
             self._declarations.add_tag(self._definition, self._definition.guid, text, NOTE)
+
+    def _set_origin(self, find: Callable[[], object]) -> None:
+        """What is the same for each load of this model, and for no other. Without it, a collector compares layers."""
+        with contextlib.suppress(Exception):
+            digest = f"{zlib.crc32(repr(find()).encode()):08x}"
+            self._declarations.add_tag(self._definition, self._definition.guid, digest, PATH)
 
     def _amend(self, layer: Layer, *, backend: str, shapes: str) -> None:
         """For what only running a layer shows."""

@@ -128,7 +128,7 @@ def test_a_model_that_is_changed_in_place_goes_on_as_another_network(torch, mode
         for _ in range(4):
             model(x)
     report = finish()
-    late = change == "compile a part"  # That shows only once the call has begun.
+    late = change != "compile"  # A change inside shows only once the call has begun.
     assert counts(report) == [("net", 2 + late), ("net (changed)", 4 - late)]
     assert any("changed in place" in note for note in report["notes"])
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import http.client
+import itertools
 import json
 import socket
 import sys
@@ -37,7 +38,9 @@ app = Starlette(routes=[Route("/embed/{length}", embed), Route("/fail", fail)])
 WSGI_APP = """
 import os, time, numpy, onnxruntime
 
-session = onnxruntime.InferenceSession("model.onnx")
+options = onnxruntime.SessionOptions()
+options.intra_op_num_threads = 1  # ONNX Runtime's own pool does not survive a fork.
+session = onnxruntime.InferenceSession("model.onnx", options)
 
 def app(_, start):
     session.run(None, {"ids": numpy.zeros((1, 3), "int64"), "keep": numpy.ones(1, bool)})
@@ -103,7 +106,7 @@ def test_gunicorns_gevent_workers_lose_nothing(graphs, tmp_path, monkeypatch, pr
     with Service("record", "--auto", "--no-armnn", "--store", "store", "-o", "out.json", "--", *gunicorn) as service:
         port, answers = int(service.expect(r"Listening at: http://127.0.0.1:(\d+)")[1]), []
         with ThreadPoolExecutor(8) as pool:
-            while len(set(answers)) < 2:
+            while len(set(answers)) < 2 or len(list(itertools.groupby(answers))) < 8:  # Until both are at work.
                 answers += pool.map(lambda _: get(port, "/"), range(16))
         service.process.terminate()
         service.wait()

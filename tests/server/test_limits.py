@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from layerscope_protocol import limits
 from layerscope_protocol.counter_directory import Category, Counter, CounterDirectory
 from layerscope_protocol.packets import encode
 from layerscope_server.store import pruning
@@ -94,22 +95,22 @@ def counters(stream):
 
 
 @pytest.mark.parametrize(
-    ("module", "limit", "flood", "cause"),
+    ("module", "limit", "value", "flood", "cause"),
     [
-        (definitions, "MAX_LABELS", labels, "more than 90 labels"),
-        (definitions, "MAX_LABEL_TEXT", labels, "characters of labels"),
-        (definitions, "MAX_ENTITIES", layers, "networks, layers and span names"),
-        (definitions, "MAX_LINKS", layers, "links between"),
-        (definitions, "MAX_COUNTERS", counters, "more than 90 counters"),
-        (codes, "MAX_KEPT", layers, "lasting workloads"),
+        (limits, "LIMITS", limits.LIMITS._replace(labels=90), labels, "more than 90 labels"),
+        (limits, "LIMITS", limits.LIMITS._replace(label_text=90), labels, "characters of labels"),
+        (limits, "LIMITS", limits.LIMITS._replace(entities=90), layers, "networks, layers and span names"),
+        (limits, "LIMITS", limits.LIMITS._replace(links=90), layers, "links between"),
+        (definitions, "MAX_COUNTERS", 90, counters, "more than 90 counters"),
+        (codes, "MAX_KEPT", 90, layers, "lasting workloads"),
     ],
 )
 @pytest.mark.usefixtures("each_kernel")
-def test_past_a_limit_what_came_before_is_kept(monkeypatch, module, limit, flood, cause):
+def test_past_a_limit_what_came_before_is_kept(monkeypatch, module, limit, value, flood, cause):
     stream = Stream()
     stream.run(stream.chain(["input", "output"]), 0, [1, 2])
     flood(stream)
-    monkeypatch.setattr(module, limit, 90)
+    monkeypatch.setattr(module, limit, value)
     report = reports.of(stream.take())
     assert report["recording"]["spans"] == 3
     assert cause in report["notes"][0]

@@ -47,7 +47,7 @@ def index(data, sizes, *, restart):
                 columns[number] = columns.get(number, b"") + column
         if restart:
             indexer = Indexer(indexer.checkpoint())
-    return columns, indexer.summary, indexer.definitions.tables()
+    return columns, indexer.summary, {name: list(rows) for name, rows in indexer.definitions.tables().items()}
 
 
 @each_capture

@@ -2,6 +2,7 @@
 
 from layerscope._spans.declarations import NetworkDefinition
 from layerscope_protocol.limits import Declared
+from layerscope_protocol.packing import PATH
 
 _SHARE = 0.9  # The rest is for span names, and for the repeated loads that a collector has not folded.
 
@@ -40,8 +41,8 @@ class Allowance:
     def retire(self, network: NetworkDefinition) -> None:
         if counts := self._counted.pop(network.guid, None):
             layers = network.layers[: counts[0]]
-            texts = [text for entity, text, _ in network.tags if entity != network.guid]
-            structure = hash((network.name, *(layer[2:6] for layer in layers), *sorted(texts)))
+            origin = [text for entity, text, role in network.tags if (entity, role) == (network.guid, PATH)]
+            structure = hash((network.name, *(origin[-1:] or (layer[2:6] for layer in layers))))
             if structure in self._structures:
                 self._total = self._plus(0, 0, -1 - len(layers), -counts[2] - sum(len(x.inputs) for x in layers))
             self._structures.add(structure)

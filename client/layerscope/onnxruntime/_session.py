@@ -19,6 +19,7 @@ from layerscope._log import Warnings
 from layerscope._shared_client import shared_client, wants_connections
 from layerscope.onnxruntime._graph import Graph
 from layerscope.onnxruntime._later import LaterWindows
+from layerscope.onnxruntime._origin import origin_of
 from layerscope.onnxruntime._window import NodeLayers, ProfileWindow, Run, on_our_clock
 from layerscope.onnxruntime._work import Inputs, Work
 from layerscope_protocol.onnxruntime_profile import Interval
@@ -139,7 +140,9 @@ class InferenceSession(PlainSession):  # type: ignore[misc]
             network = (client or shared_client()).network(name_of(model, self) if name is None else name)
             if self.__dict__.setdefault("_layerscope_network", network) is not network:
                 network.unload()  # Another thread was quicker.
-            elif not client:
+            elif client:
+                network._set_origin(lambda: origin_of(model, self))
+            else:
                 network._note("There are no node times, as the session was not made by InferenceSession().")
         return bool(self._layerscope_network)
 
@@ -183,11 +186,13 @@ class InferenceSession(PlainSession):  # type: ignore[misc]
         network, (options, runs, most_growth, client) = self._layerscope_network, self._layerscope_settings
         if folder and (made := os.listdir(folder)):
             # The folder goes at once, so that nothing is left behind however the process ends.
-            file = open(os.path.join(folder, max(made)), "rb", buffering=0)  # noqa: SIM115 - the window closes it
-            origin = on_our_clock(self.get_profiling_start_time_ns(), began)
-            self._layerscope_window = ProfileWindow(
-                network, runs, most_growth, file, origin, self._layerscope_layers, self._layerscope_graph
-            )
+            with contextlib.ExitStack() as on_failure:
+                file = on_failure.enter_context(open(os.path.join(folder, max(made)), "rb", buffering=0))
+                origin = on_our_clock(self.get_profiling_start_time_ns(), began)
+                self._layerscope_window = ProfileWindow(
+                    network, runs, most_growth, file, origin, self._layerscope_layers, self._layerscope_graph
+                )
+                on_failure.pop_all()
             self._layerscope_ending = functools.partial(_end_window, weakref.ref(self))
             _lifecycle.before_close[self._layerscope_ending] = client
         elif options.enable_profiling and not folder:

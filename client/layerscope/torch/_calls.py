@@ -32,6 +32,7 @@ from layerscope.torch._tree import (
     describe_first_call,
     encoders_of,
     note_if_hidden,
+    origin_of,
     type_name,
     uncompiled,
 )
@@ -92,6 +93,7 @@ class Instrumentation:
 
     def _declare(self, model: Any) -> None:
         self._members = declare(model, self._network, self._depth, self._by_path)
+        self._network._set_origin(lambda: origin_of(model, self._depth))
         self._encoders = encoders_of(model)
         self._declared, self._has_changed = len(self._members), False
 

@@ -66,6 +66,13 @@ def declare(model: Any, network: Network, depth: int | None, by_path: dict[str, 
     return members
 
 
+def origin_of(model: Any, depth: int | None) -> tuple[object, ...]:
+    """All that makes it this model, but for its weights' values."""
+    modules = [(path, type(each).__qualname__, each.extra_repr()) for path, each in model.named_modules()]
+    weights = [(each.shape, each.dtype, each.device) for each in model.parameters()]
+    return modules, weights, depth, torch.get_num_threads()
+
+
 def encoders_of(model: Any) -> dict[int, str]:
     """The path of each module called `encoder` that has a `decoder` beside it, by its id."""
     found = {}

@@ -15,6 +15,8 @@ class DeclaredNetwork(NamedTuple):
     id: int
     name: str | None
     notes: list[str]
+    loads: int = 1
+    """How many loads of one model share it."""
 
 
 class DeclaredLayer(NamedTuple):
@@ -33,12 +35,15 @@ class DeclaredLayer(NamedTuple):
 
 
 _COLUMNS = {
-    "networks": "id, name, notes",
+    "networks": "id, name, notes, loads",
     "layers": "id, network, parent, name, backend, operator, shapes, inputs, path",
     "adoptions": "workload, layer",
 }
-# Files that were written before layers had paths lack that column.
-_WITH_EVERY_COLUMN = "FROM definitions UNION ALL BY NAME SELECT NULL::VARCHAR AS path WHERE false"
+# The first release's files lack these two columns.
+_WITH_EVERY_COLUMN = """
+    SELECT * REPLACE (coalesce(loads, 1) AS loads)
+    FROM (FROM definitions UNION ALL BY NAME SELECT NULL::VARCHAR AS path, NULL::BIGINT AS loads WHERE false)
+"""
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,7 @@ class Definitions:
         return cls([DeclaredNetwork._make(row) for row in networks], by_id, dict(adoptions))
 
     @classmethod
-    def from_tables(cls, tables: Mapping[str, list[dict[str, Any]]]) -> "Definitions":
+    def from_tables(cls, tables: Mapping[str, Iterable[dict[str, Any]]]) -> "Definitions":
         """From an indexer that is still running."""
         columns = {name: names.split(", ") for name, names in _COLUMNS.items()}
         return cls.of(*([[row[key] for key in keys] for row in tables[name]] for name, keys in columns.items()))
@@ -75,6 +80,11 @@ class Definitions:
 
     def layers_of(self, network: int | None) -> list[DeclaredLayer]:
         return self._by_network.get(network, [])
+
+    @functools.cached_property
+    def repeated(self) -> dict[int, int]:
+        """How often each network was loaded, if more than once."""
+        return {each.id: each.loads for each in self.networks if each.loads > 1}
 
     @functools.cached_property
     def span_names(self) -> dict[int, str]:

@@ -104,7 +104,7 @@ class Cohort:
         elif kind == SpanKind.NAMED and layer in member.definitions.span_names:
             self._unsorted[owner, member.definitions.span_names[layer]].include(r, subject, durations)
         elif kind == SpanKind.LOAD and network and layer == NONE and durations.count:
-            network.loads.append(durations.total_ns)
+            network.loads.append(_one_load(durations, member.definitions.repeated.get(subject.network, 1)))
         elif kind == SpanKind.INFERENCE and network:
             network.inferences.include(r, subject, durations)
             network.later_inferences.include(r, subject, durations)
@@ -142,6 +142,11 @@ class Measurements:
     declared_counters: dict[int, dict[str, Any]]
     """These two are empty unless just one recording is selected, as counters are not merged."""
     exact: bool
+
+
+def _one_load(spans: Durations, loads: int) -> int:
+    """The mean. A load may be several spans, and not all loads need be selected."""
+    return spans.total_ns * max(round(spans.count / loads), 1) // spans.count
 
 
 def _common_id(networks: Mapping[int, MeasuredNetwork], own: int) -> int:

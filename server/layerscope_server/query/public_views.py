@@ -145,7 +145,7 @@ def define_public_views(
         database.connection.from_arrow(pa.Table.from_pylist(rows, schema)).create(f"stored.{name}")
     files = database.definition_files("networks", [each.index for each in snapshots])
     if files:
-        database.read_files("networks", files, range(len(files)))
+        database.read_files("networks", files, range(len(files)), by_name=True)
     else:
         database.define("networks", "SELECT r, id, 0::BIGINT AS loaded_ns, 0::BIGINT AS unloaded_ns FROM titles")
     make = database.keep if for_many_queries else database.define

@@ -18,12 +18,18 @@ class _Process(NamedTuple):
     serves: bool
     networks: frozenset[int]
     """By the ids that networks of one structure share."""
-    period: tuple[int, int]
+    period: tuple[int, int] | None
+    """None if it ran nothing, as a server does that only loads the model before it forks."""
 
     @classmethod
     def of(cls, member: Member) -> "_Process":
         snapshot, networks = member.extent.snapshot, frozenset(each.id for each in member.ids.networks.values())
-        return cls(snapshot.manifest.process, snapshot.has_key(Key.REQUEST), networks, member.period or (0, 0))
+        return cls(
+            snapshot.manifest.process,
+            snapshot.has_key(Key.REQUEST),
+            networks,
+            member.period if member.inferences else None,
+        )
 
     def works_with(self, other: "_Process") -> bool:
         """A server's workers may take turns, or replace one another. Any others have to be at work together."""
@@ -31,7 +37,8 @@ class _Process(NamedTuple):
             return False
         if self.serves or other.serves:
             return (self.serves and other.serves) or bool(self.networks & other.networks)
-        at_once = self.period[0] < other.period[1] and other.period[0] < self.period[1]
+        ours, theirs = self.period, other.period
+        at_once = not ours or not theirs or (ours[0] < theirs[1] and theirs[0] < ours[1])
         return at_once and bool(self.networks & other.networks)
 
 

@@ -130,7 +130,8 @@ def sent_notes(measured: Measurements, without_layers: set[int]) -> list[str]:
     for member in measured.members:
         for declared in member.definitions.networks:
             common = member.ids.networks[declared.id]
-            for note in declared.notes if common.id in shown else ():
+            repeats = [f"It was loaded {declared.loads:,} times, and all the loads are counted together."]
+            for note in declared.notes + repeats * (declared.loads > 1) if common.id in shown else ():
                 if note != NODES_AWAITED or common.id in without_layers:
                     notes[f"{common.name}: {note}"] = None
     return list(notes)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import json
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -24,6 +25,7 @@ _DEFINITIONS = {
         "loaded_ns": _INTEGER,
         "unloaded_ns": _INTEGER,
         "notes": pa.list_(_TEXT),
+        "loads": _INTEGER,
     },
     "layers": {
         **dict.fromkeys(("id", "network", "parent"), _INTEGER),
@@ -44,6 +46,7 @@ _DEFINITIONS = {
 _ATTRIBUTES = pa.schema({"serial": _INTEGER, "span": _INTEGER, "kind": _TEXT, "key": _TEXT, "value": _TEXT})
 
 _ROW_GROUP = 60_000
+_DEFINITIONS_AT_ONCE = 5000
 _BODIES_AT_ONCE = 100  # packets of attributes, which are Python objects on their way to Arrow
 # The columns that queries skip row groups by. Statistics cost time, so the others have none.
 _FILTERED = ("kind", "inference", "start_ns", "time_ns")
@@ -149,6 +152,9 @@ def write_part(folder: Path, indexer: Indexer, batches: Iterable[Batch]) -> None
         for group in groups:
             group.finish()
     for name, rows in indexer.definitions.tables().items():
-        table = pa.Table.from_pylist(rows, pa.schema(_DEFINITIONS[name]))
+        schema, batches_of_rows = pa.schema(_DEFINITIONS[name]), []
+        while some := list(itertools.islice(rows, _DEFINITIONS_AT_ONCE)):
+            batches_of_rows.append(pa.RecordBatch.from_pylist(some, schema))
+        table = pa.Table.from_batches(batches_of_rows, schema)
         pq.write_table(table, str(folder / f"{name}.parquet"), compression="zstd", store_schema=False)
     (folder / "summary.json").write_text(json.dumps(dataclasses.asdict(indexer.summary), indent=2) + "\n")

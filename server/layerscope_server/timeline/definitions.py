@@ -1,26 +1,22 @@
 """What a stream has declared so far: labels, networks, layers, span names and counters."""
 
-import dataclasses
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import json
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from layerscope_protocol.attributes import REQUEST_NAMES
 from layerscope_protocol.counter_directory import DELTA, STEP, CounterDirectory
 from layerscope_protocol.fields import decode_text
 from layerscope_protocol.labels import UNNAMED, unescape_name, unescape_text
+from layerscope_protocol.limits import Declared
 from layerscope_server.timeline.codes import Fact, Role
+from layerscope_server.timeline.entities import Entities
+from layerscope_server.timeline.reloads import Reloads
 
 Row = dict[str, Any]
 
-# Far above any real stream. They bound the indexer's memory, whatever a peer sends.
-MAX_LABELS = 250_000
-MAX_LABEL_TEXT = 32_000_000
-MAX_ENTITIES = 250_000
-MAX_LINKS = 1_000_000
 MAX_COUNTERS = 4096
-_MAX_NOTES = 32  # of one network
 
 _TAGS: dict[int, str] = {
     Role.NAME: "name",
@@ -30,26 +26,6 @@ _TAGS: dict[int, str] = {
     Role.PROCESS_ID: "process",
     Role.BACKEND_ID: "backend",
 }
-
-
-@dataclass(slots=True)
-class Entity:
-    """A network, a layer, or a workload that names spans."""
-
-    type: int = Role.NONE
-    name: str | None = None
-    operator: str | None = None
-    shapes: str | None = None
-    path: str | None = None
-    process: str | None = None
-    backend: str | None = None
-    network: int | None = None
-    parent: int | None = None
-    inputs: dict[int, None] = field(default_factory=dict)
-    """In order. Activation sends the links again, and each counts once."""
-    notes: list[str] = field(default_factory=list)
-    loaded_ns: int | None = None
-    unloaded_ns: int | None = None
 
 
 def signed(guid: int) -> int:
@@ -65,40 +41,43 @@ class Definitions:
         """Whether the sender escapes names, as layerscope's client does."""
         self.names_requests = False
         self._labels: dict[int, str] = {}
-        self._entities: dict[int, Entity] = {}
+        self._entities = Entities()
+        self.reloads = Reloads(self._entities)
         self._adoptions: dict[int, int] = {}
         self._counters: dict[int, Row] = {}
-        self._label_text = self._links = 0
+        self._label_text = 0
 
     def learn(self, fact: int, first: int, second: int, third: int, data: memoryview) -> None:
         """Take in one of the kernel's facts about `data`. `Fact` says what its three words are."""
         if fact == Fact.LABEL:
             self._label(guid=first, encoded=data[second : second + third])
         elif fact == Fact.ENTITY:
-            self._entity(guid=first).type = second
+            self._declare(guid=first, kind=second)
         elif fact == Fact.TAG:
             self._tag(guid=first, label=second, role=third)
         elif fact == Fact.LINK:
-            self._link(guid=first, layer=self._entity(second), role=third)
+            self._entities.link(guid=first, layer_guid=second, role=third)
         elif fact == Fact.MARK:
-            self._mark(network=self._entity(first), time=second, role=third)
+            self._mark(network=first, time=second, role=third)
         elif fact == Fact.ADOPTION:
             self._adopt(workload=first, layer=second)
 
     def over_limit(self) -> str | None:
-        sizes = {
-            "labels": (len(self._labels), MAX_LABELS),
-            "characters of labels": (self._label_text, MAX_LABEL_TEXT),
-            "networks, layers and span names": (len(self._entities), MAX_ENTITIES),
-            "links between layers and workloads": (self._links + len(self._adoptions), MAX_LINKS),
-            "counters": (len(self._counters), MAX_COUNTERS),
-        }
-        return next((f"more than {limit:,} {what}" for what, (size, limit) in sizes.items() if size > limit), None)
+        links = self._entities.links + len(self._adoptions)
+        excess = Declared(len(self._labels), self._label_text, len(self._entities), links).excess()
+        return f"more than {MAX_COUNTERS:,} counters" if len(self._counters) > MAX_COUNTERS else excess
 
-    def _entity(self, guid: int) -> Entity:
-        if guid not in self._entities:
-            self._entities[guid] = Entity()
-        return self._entities[guid]
+    def fold_reloads(self, inferences: list[bytes], other_spans: list[bytes]) -> list[int]:
+        """Before a batch is written. Gives the GUIDs that are no longer needed."""
+        self.reloads.fold(inferences, other_spans)
+        if counterparts := self.reloads.layers:
+            self._adoptions = {workload: counterparts.get(layer, layer) for workload, layer in self._adoptions.items()}
+        return self.reloads.forget()
+
+    def _declare(self, guid: int, kind: int) -> None:
+        if kind == Role.NETWORK and not self._entities[guid].type:
+            self.reloads.declared(guid)
+        self._entities[guid].type = kind
 
     def _label(self, guid: int, encoded: memoryview) -> None:
         text = decode_text(bytes(encoded))
@@ -112,32 +91,21 @@ class Definitions:
         # The text is taken now, as two texts whose hashes collide share a GUID.
         text = self._labels.get(label)
         if role == Role.NOTE:
-            notes = self._entity(guid).notes
-            if text and text not in notes and len(notes) < _MAX_NOTES:
-                notes.append(text)
+            if text:
+                self._entities[guid].add_note(text)
         elif text is not None:
-            setattr(self._entity(guid), _TAGS[role], text)
+            setattr(self._entities[guid], _TAGS[role], text)
             self.names_requests |= role == Role.NAME and text in REQUEST_NAMES
 
-    def _mark(self, network: Entity, time: int, role: int) -> None:
+    def _mark(self, network: int, time: int, role: int) -> None:
         if role == Role.START_OF_LIFE:
-            network.loaded_ns = time
+            self._entities[network].loaded_ns = time
         else:
-            network.unloaded_ns = time
+            self._entities[network].unloaded_ns = time
+            self.reloads.unloaded(network)
 
     def _adopt(self, workload: int, layer: int) -> None:
         self._adoptions[workload] = layer
-
-    def _link(self, guid: int, layer: Entity, role: int) -> None:
-        head = self._entity(guid)
-        if head.type == Role.NETWORK or (role == Role.CHILD and not head.type and layer.network is None):
-            # A lost packet can take a network's own declaration and leave its layers.
-            head.type, layer.network = Role.NETWORK, guid
-        elif role == Role.CHILD:
-            layer.parent = guid
-        else:
-            self._links += guid not in layer.inputs
-            layer.inputs[guid] = None
 
     def add_counters(self, directory: CounterDirectory) -> None:
         text: Callable[[str], str] = unescape_text if self.escaped else str
@@ -161,48 +129,56 @@ class Definitions:
             core = uid - counter.uid if counter.max_uid > counter.uid else None
             self._counters[uid] = shared[counter.uid] | {"id": uid, "core": core}
 
-    def tables(self) -> dict[str, list[Row]]:
-        networks: list[Row] = []
-        layers: list[Row] = []
-        for guid, entity in sorted(self._entities.items()):
-            if entity.type == Role.NETWORK:
-                row = {key: getattr(entity, key) for key in ("name", "process", "loaded_ns", "unloaded_ns", "notes")}
-                networks.append(row | {"id": signed(guid)})
-            elif entity.type == Role.WORKLOAD or (entity.type == Role.LAYER and entity.network is not None):
+    def tables(self) -> dict[str, Iterator[Row]]:
+        return {
+            "networks": self._networks(),
+            "layers": self._layers(),
+            "counters": (row for _, row in sorted(self._counters.items())),
+            "labels": ({"id": signed(guid), "text": text} for guid, text in self._labels.items()),
+            "adoptions": ({"workload": signed(w), "layer": signed(layer)} for w, layer in self._adoptions.items()),
+        }
+
+    def _networks(self) -> Iterator[Row]:
+        still_loaded = self.reloads.still_loaded()
+        for guid in sorted(self._entities):
+            if (entity := self._entities[guid]).type == Role.NETWORK and guid not in self.reloads.firsts:
+                row = {key: getattr(entity, key) for key in ("name", "process", "loaded_ns", "loads")}
+                unloaded_ns = None if guid in still_loaded else entity.unloaded_ns
+                yield row | {"id": signed(guid), "unloaded_ns": unloaded_ns, "notes": list(entity.notes)}
+
+    def _layers(self) -> Iterator[Row]:
+        for guid in sorted(self._entities):
+            entity = self._entities[guid]
+            is_layer = entity.type == Role.LAYER and entity.network is not None
+            if entity.type == Role.WORKLOAD or (is_layer and entity.network not in self.reloads.firsts):
                 row = {key: getattr(entity, key) for key in ("backend", "operator", "shapes", "path")}
                 row["network"] = None if entity.network is None else signed(entity.network)
                 row["parent"] = None if entity.parent is None else signed(entity.parent)
                 row["inputs"] = [signed(source) for source in entity.inputs]
-                layers.append(row | {"id": signed(guid), "name": entity.name or UNNAMED})
-        return {
-            "networks": networks,
-            "layers": layers,
-            "counters": [row for _, row in sorted(self._counters.items())],
-            "labels": [{"id": signed(guid), "text": text} for guid, text in self._labels.items()],
-            "adoptions": [{"workload": signed(w), "layer": signed(layer)} for w, layer in self._adoptions.items()],
-        }
+                yield row | {"id": signed(guid), "name": entity.name or UNNAMED}
 
-    def to_json(self) -> dict[str, Any]:
-        names = [member.name for member in dataclasses.fields(Entity)]
-        return {
+    def to_json(self) -> Iterator[str]:
+        """In pieces. It is read with `Entities.decode` as the hook for objects."""
+        saved = {
             "escaped": self.escaped,
-            "sizes": [self._label_text, self._links],
+            "sizes": [self._label_text, self._entities.links],
             "labels": list(self._labels.items()),
-            "entities": [
-                (guid, {name: getattr(entity, name) for name in names} | {"inputs": list(entity.inputs)})
-                for guid, entity in self._entities.items()
-            ],
             "adoptions": list(self._adoptions.items()),
             "counters": list(self._counters.items()),
+            "reloads": self.reloads.to_json(),
         }
+        yield json.dumps(saved).removesuffix("}") + ', "entities": ['
+        for number, text in enumerate(self._entities.to_json()):
+            yield f",{text}" if number else text
+        yield "]}"
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Definitions":
         self = cls()
-        self.escaped = saved["escaped"]
-        self._label_text, self._links = saved["sizes"]
+        self.escaped, self._label_text = saved["escaped"], saved["sizes"][0]
         self._labels, self._adoptions = dict(saved["labels"]), dict(saved["adoptions"])
         self._counters = dict(saved["counters"])
-        for guid, members in saved["entities"]:
-            self._entities[guid] = Entity(**members | {"inputs": dict.fromkeys(members["inputs"])})
+        self._entities.restore(saved["entities"])
+        if "reloads" in saved:  # The first release folded none.
+            self.reloads.restore(saved["reloads"])
         return self

@@ -1,8 +1,10 @@
 """Reads a runtime's stream in batches: timeline packets through the kernel, the rest through the schemas."""
 
 import dataclasses
+import io
 import json
 import struct
+from array import array
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -29,6 +31,7 @@ from layerscope_server.timeline import codes, kernel
 from layerscope_server.timeline.attributes import AttributeRows, Attributes
 from layerscope_server.timeline.codes import Fact
 from layerscope_server.timeline.definitions import Definitions
+from layerscope_server.timeline.entities import Entities
 from layerscope_server.timeline.samples import SAMPLE_KINDS, Samples
 from layerscope_server.timeline.summary import Summary
 
@@ -47,7 +50,7 @@ class Batch(NamedTuple):
 
 
 class Indexer:
-    """The results depend only on the stream: not on how it is split, nor on where checkpoints are taken."""
+    """The results depend only on the stream, not on how it is split. The one exception is which loads are folded."""
 
     def __init__(self, checkpoint: bytes | None = None) -> None:
         self.summary = Summary()
@@ -59,7 +62,7 @@ class Indexer:
         state = b""
         if checkpoint is not None:
             head, _, state = checkpoint.partition(b"\n")
-            saved = json.loads(head)
+            saved = json.loads(head, object_hook=Entities.decode)
             self.summary = known_fields(Summary, saved["summary"])
             self.definitions = Definitions.from_json(saved["definitions"])
             self._dialect = saved["dialect"] and Dialect(**saved["dialect"])
@@ -71,12 +74,15 @@ class Indexer:
         """A line of JSON, then the kernel's state."""
         saved = {
             "summary": dataclasses.asdict(self.summary),
-            "definitions": self.definitions.to_json(),
             "dialect": self._dialect and dataclasses.asdict(self._dialect),
             "derailed": self._derailed,
             "unfinished": self._unfinished.hex(),
         }
-        return json.dumps(saved).encode() + b"\n" + self._kernel.state()
+        whole = io.BytesIO()
+        whole.write(json.dumps(saved).removesuffix("}").encode() + b', "definitions": ')
+        whole.writelines(map(str.encode, self.definitions.to_json()))
+        whole.writelines([b"}\n", self._kernel.state()])
+        return whole.getvalue()
 
     def read(self, readinto: Callable[[memoryview], int]) -> Iterator[Batch]:
         """Go on through the stream until `readinto` gives nothing. Raises if it opens without valid metadata."""
@@ -107,6 +113,8 @@ class Indexer:
         if codes.Counts(*self._kernel.counts()).pinned > codes.MAX_KEPT:
             self._check_limits(f"more than {codes.MAX_KEPT:,} layers and lasting workloads")
         batch = Batch(self._kernel.take(True), self._kernel.take(False), self._samples.take(), self._attributes.take())
+        if forgotten := self.definitions.fold_reloads(batch.inferences, batch.other_spans):
+            self._kernel.forget(array("Q", forgotten).tobytes())
         self.summary.spans += len(batch.inferences[0]) + len(batch.other_spans[0])
         self.summary.inferences += len(batch.inferences[0])
         return batch
