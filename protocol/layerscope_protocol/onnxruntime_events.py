@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 _decode = json.JSONDecoder(strict=False).raw_decode
-_BETWEEN = re.compile(r"[\s,\[]*")
+_BETWEEN = re.compile(r"[\s,]*")
 # Up to 1.25, the name is written without escaping.
 _UNESCAPED = re.compile(r'(\{"cat" : [^{}]{0,200}?"name" :)"(.*?)",\s*"args" : ', re.DOTALL)
 _LONGEST_EVENT = 1 << 20
@@ -19,7 +19,8 @@ class CutOffError(ValueError):
 
 def read_events(chunks: Iterable[str]) -> Iterator[dict[str, Any]]:
     """`chunks` start at the array's `[`. Raises `ValueError` at the first event that cannot be read."""
-    text, at, chunks = "", 0, iter(chunks)
+    chunks = filter(None, chunks)
+    text, at = next(chunks, "").removeprefix("["), 0
     while True:
         between = _BETWEEN.match(text, at)
         assert between

@@ -18,7 +18,7 @@ from tests import reports
 from tests.program import report, run
 
 PROFILES = Path(__file__).parents[1] / "data/profiles"
-SAMPLES = sorted(path.name for path in PROFILES.iterdir() if "0runs" not in path.name)
+SAMPLES = sorted(path.name for path in PROFILES.iterdir() if path.is_file() and "0runs" not in path.name)
 ARMNN, TABLE, ORT = (
     (PROFILES / name).read_bytes()
     for name in ("armnn-23.08-details-2runs.json", "armnn-23.08-details-2runs.txt", "ort-1.32.0-2runs.json")

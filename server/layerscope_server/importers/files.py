@@ -6,6 +6,7 @@ import itertools
 import os
 import tempfile
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
@@ -54,16 +55,38 @@ def _read(source: Input, copy: IO[bytes] | zstd.ZstdFile | None) -> Conversion:
 
     # A kernel's name can hold any bytes.
     chunks, _ = webencodings.iter_decode(blocks(), "utf-8", errors="replace")
-    format_, text = _find_profile(source.name, logs.plain(chunks))
+    where = f"in its first {_LONGEST_LOG:,} characters; if a profile comes later, cut off the log before it"
+    allowance = _Allowance(_LONGEST_LOG, f"{_unknown(source.name)} {where}")
+    format_, text = _find_profile(source.name, logs.plain(allowance.spend(chunks)))
+    limit = f"{format_.title} may have {format_.longest:,} characters, with the log after it"
+    allowance.left, allowance.refusal = format_.longest, f"{source.name} is too long: {limit}; profile fewer inferences"
     return format_.read(text)
+
+
+@dataclass
+class _Allowance:
+    """How many more characters may be read. Those that are then taken off, such as colour codes, count too."""
+
+    left: float
+    refusal: str
+
+    def spend(self, chunks: Iterator[str]) -> Iterator[str]:
+        for chunk in chunks:
+            if self.left <= 0:
+                raise InputError(self.refusal)
+            self.left -= len(chunk)
+            yield chunk
+
+
+def _unknown(name: str) -> str:
+    *others, last = ["a capture", *(each.title for each in FORMATS)]
+    return f"{name} is not {', '.join(others)} or {last}"
 
 
 def _find_profile(name: str, chunks: Iterator[str]) -> tuple[Format, ProfileText]:
     """Skip whatever comes before the first opening."""
-    text, lines, searched = "", 0, 0
+    text, lines = "", 0
     remarks: dict[Format, list[str]] = {each: [] for each in FORMATS}
-    *others, last = ["a capture", *(each.title for each in FORMATS)]
-    refusal = f"{name} is not {', '.join(others)} or {last}"
     for chunk in chunks:
         kept = text[-LONGEST_OPENING:]
         lines += text.count("\n", 0, -LONGEST_OPENING)
@@ -83,10 +106,7 @@ def _find_profile(name: str, chunks: Iterator[str]) -> tuple[Format, ProfileText
             encodings = "a profile is text in UTF-8, or in UTF-16 with a byte-order mark"
             hint = "for a model, use `layerscope run`" if ".onnx" in name else encodings
             raise InputError(f"{name} is not a capture, and not a profile either: {hint}")
-        if (searched := searched + len(chunk)) > _LONGEST_LOG:
-            where = f"in its first {_LONGEST_LOG:,} characters"
-            raise InputError(f"{refusal} {where}; if a profile comes later, cut off the log before it")
-    raise InputError(refusal)
+    raise InputError(_unknown(name))
 
 
 class _PiecesAsFile(io.RawIOBase):

@@ -1,5 +1,6 @@
 """The table of the profile formats, by which a file is recognised from its content."""
 
+import math
 import re
 from collections.abc import Callable
 from typing import NamedTuple
@@ -21,17 +22,22 @@ class Format(NamedTuple):
     """Matches the start of a profile, and nothing else that a log is likely to hold."""
     read: Callable[[ProfileText], Conversion]
     """Raises `InputError` for a file that cannot be used."""
+    marks: tuple[str, ...] = ("",)
+    """Every opening holds one of these. Text with none is passed over, which is much quicker than searching it."""
+    longest: float = math.inf
+    """Characters, from the opening on."""
     remark: re.Pattern[str] | None = None
     """Matches what `read` wants to know from the log before the opening."""
 
 
 FORMATS = [
-    Format("an Arm NN profile", armnn.OPENING, armnn.read, armnn.LOADING_TIME),
-    Format("an ONNX Runtime profile", onnxruntime.OPENING, onnxruntime.read),
+    Format("an Arm NN profile", armnn.OPENING, armnn.read, armnn.MARKS, armnn.LONGEST, armnn.LOADING_TIME),
+    Format("an ONNX Runtime profile", onnxruntime.OPENING, onnxruntime.read, onnxruntime.MARKS),
 ]
 
 
 def recognise(text: str) -> tuple[Format, int] | None:
     """The format whose opening comes first in `text`, and where."""
-    found = [(each, match.start()) for each in FORMATS if (match := each.opening.search(text))]
+    likely = [each for each in FORMATS if any(mark in text for mark in each.marks)]
+    found = [(each, match.start()) for each in likely if (match := each.opening.search(text))]
     return min(found, key=lambda pair: pair[1], default=None)

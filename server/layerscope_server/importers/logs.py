@@ -12,6 +12,7 @@ BETWEEN = rf'(?:\s*+|[ \t]*+\n\s*+[^\n{{}}"]{{1,{_LONGEST_STAMP}}}+)'
 _COLOUR = re.compile(r"\x1b\[[0-?]{0,64}[ -/]{0,4}[@-~]")
 _NUMBER = re.compile(r" *\d+")
 _UP_TO_A_TIME = re.compile(r".*?\d:\d\d:\d\d")
+_BRIEF_LOGCAT = re.compile(r"[VDIWEF]/[^\n(]{1,64}\( *\d+\):")
 _LINES_TRIED = 3
 _HEAD = 1 << 12
 
@@ -35,7 +36,7 @@ def _without_colours(text: str) -> str:
 def unstamped(prefix: str, chunks: Iterator[str]) -> Iterator[str]:
     """`prefix` came before `chunks` on their first line. If the next lines start alike, but for numbers, it is a stamp.
 
-    A line with such a time and another source, as logcat mixes in, is left empty.
+    A line with such a stamp from another source, as logcat mixes in, is left empty.
     """
     head = ""
     while len(head) < _HEAD and (chunk := next(chunks, None)) is not None:
@@ -47,8 +48,12 @@ def unstamped(prefix: str, chunks: Iterator[str]) -> Iterator[str]:
     following = itertools.islice(filter(None, head.split("\n")[1:]), _LINES_TRIED)
     if not any(re.match(stamp, line) for line in following):
         return chunks
-    foreign = f"|{_shape(time[0])}.*" if (time := _UP_TO_A_TIME.match(prefix)) else ""
-    line_start = re.compile(rf"\n(?:{stamp}{foreign})")
+    starts = [stamp]
+    if time := _UP_TO_A_TIME.match(prefix):
+        starts.append(f"{_shape(time[0])}.*")
+    elif _BRIEF_LOGCAT.match(prefix):
+        starts.append(f"{_BRIEF_LOGCAT.pattern}.*")
+    line_start = re.compile(rf"\n(?:{'|'.join(starts)})")
     return (line_start.sub("\n", chunk) for chunk in chunks)
 
 

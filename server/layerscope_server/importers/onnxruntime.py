@@ -14,6 +14,7 @@ from layerscope_server.text import plural
 
 # A log can hold other arrays of objects, so the first must have a key that only a trace event would.
 OPENING = re.compile(rf"\[{BETWEEN}" r'\{(?=[^{}]{0,800}"(?:(?:ph|dur|tid)"\s*:|args"\s*:\s*\{))')
+MARKS = '"ph"', '"dur"', '"tid"', '"args"'
 
 
 def read(source: ProfileText) -> Conversion:

@@ -21,14 +21,15 @@ from layerscope_server.importers.stream import StreamWriter
 from layerscope_server.text import plural
 
 OPENING = re.compile(f"{json_document.OPENING.pattern}|{text_table.OPENING.pattern}")
+MARKS = '"ArmNN"', "Event Sequence"
 LOADING_TIME = re.compile(r"Network loading time: (\d{1,12}(?:\.\d{1,9})?) ms")
 
-_LONGEST = 500_000_000
+LONGEST = 500_000_000
 """Characters. The whole text is held in memory."""
 
 
 def read(source: ProfileText) -> Conversion:
-    text = _whole(source)
+    text = "".join(source.chunks)
     notes: list[str] = []
     if json_document.OPENING.search(text):
         opening, read_part = json_document.OPENING, json_document.read_document
@@ -59,16 +60,6 @@ def read(source: ProfileText) -> Conversion:
         return (number / total for number, _ in enumerate(steps))
 
     return Conversion(software="Arm NN profile", write=write, notes=list(dict.fromkeys(notes)))
-
-
-def _whole(source: ProfileText) -> str:
-    chunks, length = [], 0
-    for chunk in source.chunks:
-        if (length := length + len(chunk)) > _LONGEST:
-            limit = f"an Arm NN profile may have {_LONGEST:,} characters, with the log after it"
-            raise InputError(f"{source.name} is too long: {limit}; profile fewer inferences")
-        chunks.append(chunk)
-    return "".join(chunks)
 
 
 def _add_loads(networks: list[list[Event]], milliseconds: list[str], notes: list[str]) -> None:
