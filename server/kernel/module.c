@@ -108,12 +108,15 @@ static PyObject *ingest_forget(Object *self, PyObject *args) {
     for (u64 guid; size >= (Py_ssize_t)sizeof guid; guids += sizeof guid, size -= sizeof guid) {
         memcpy(&guid, guids, sizeof guid);
         Node *node = find_node(k, guid);
-        if (node && node->pool == POOL_PINNED) remove_node(k, node);
+        if (node && node->pool == POOL_PINNED) node->flags |= FLAG_FORGOTTEN;
+    }
+    for (Node *node = k->pools[POOL_PINNED].oldest; node; node = node->newer) {
+        const Node *layer = node->type == ROLE_WORKLOAD ? find_node(k, node->layer) : NULL;
+        if (layer) node->flags |= layer->flags & FLAG_FORGOTTEN;
     }
     for (Node *node = k->pools[POOL_PINNED].oldest, *next; node; node = next) {
         next = node->newer;
-        bool has_a_layer = node->type == ROLE_WORKLOAD && node->flags & FLAG_CLAIMED;
-        if (has_a_layer && !find_node(k, node->layer)) remove_node(k, node);
+        if (node->flags & FLAG_FORGOTTEN) remove_node(k, node);
     }
     Py_RETURN_NONE;
 }

@@ -204,7 +204,6 @@ static void claim(Ingest *k, Node *workload, u64 head) {
         if (!(layer->flags & flag)) move_node(k, workload, POOL_PINNED);
         else if (flag == FLAG_CLAIMED_OLD) return;
         layer->flags |= flag;
-        workload->flags |= FLAG_CLAIMED;
     }
     workload->layer = head;
     set_backend(k, layer, workload->backend);

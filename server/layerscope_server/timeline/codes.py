@@ -149,8 +149,9 @@ class Flag:
     PRESUMED = 64  # its inference is only the head of a link
     COUNTED = 128  # among its parent's running children
     RAN = 256  # a workload that has been executed
-    CLAIMED = 512  # a layer that has a workload, or a workload of a layer that is known
+    CLAIMED = 512  # a layer that has a workload
     CLAIMED_OLD = 1024  # a layer that has a workload older than its own description
+    FORGOTTEN = 2048  # about to be dropped
 
 
 MAX_OPEN = 1 << 16

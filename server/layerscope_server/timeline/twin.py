@@ -135,13 +135,15 @@ class Ingest:
         return columns
 
     def forget(self, guids: bytes, /) -> None:
-        """Drop these networks and layers, as 64-bit words, and each lasting workload whose layer is gone."""
-        for guid in array("Q", guids):
-            if (node := self._nodes.get(guid)) and node.pool == Pool.PINNED:
-                self._nodes.remove(node)
-        for node in list(self._nodes.pools[Pool.PINNED].values()):
-            if node.type == Role.WORKLOAD and node.flags & Flag.CLAIMED and not self._nodes.get(node.layer):
-                self._nodes.remove(node)
+        """Drop these networks and layers, given as 64-bit words, and the layers' lasting workloads."""
+        pinned = self._nodes.pools[Pool.PINNED]
+        for node in filter(None, map(pinned.get, array("Q", guids))):
+            node.flags |= Flag.FORGOTTEN
+        for node in pinned.values():
+            if node.type == Role.WORKLOAD and (layer := self._nodes.get(node.layer)):
+                node.flags |= layer.flags & Flag.FORGOTTEN
+        for node in [node for node in pinned.values() if node.flags & Flag.FORGOTTEN]:
+            self._nodes.remove(node)
 
     def counts(self) -> tuple[int, ...]:
         """The fields of `Counts`. The compiled kernel gives them as a plain tuple."""
@@ -367,7 +369,6 @@ class Ingest:
             elif claim == Flag.CLAIMED_OLD:
                 return
             layer.flags |= claim
-            workload.flags |= Flag.CLAIMED
         workload.layer = head
         self._set_backend(layer, workload.backend)
         if workload.flags & Flag.RAN:
