@@ -85,6 +85,6 @@ def test_the_state_has_the_bytes_that_stored_checkpoints_have():
     indexer, states = Indexer(), hashlib.sha256()
     for piece in captures.pieces(captures.read("20.08/lossy"), 5000):
         list(indexer.read(io.BytesIO(piece).readinto))
-        _, _, state = indexer.checkpoint().partition(b"\n")
+        _, _, state = b"".join(indexer.checkpoint()).partition(b"\n")
         states.update(state)
     assert states.hexdigest() == "6da10038020cc48da60c3390dd398358ae11014c02962ab40ad27d0a0f24860a"

@@ -46,7 +46,7 @@ def index(data, sizes, *, restart):
             for number, column in enumerate(column for table in batch[:3] for column in table):
                 columns[number] = columns.get(number, b"") + column
         if restart:
-            indexer = Indexer(indexer.checkpoint())
+            indexer = Indexer(io.BytesIO(b"".join(indexer.checkpoint())))
     return columns, indexer.summary, {name: list(rows) for name, rows in indexer.definitions.tables().items()}
 
 

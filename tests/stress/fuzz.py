@@ -37,7 +37,10 @@ def check_framer(data):
     if kept:
         indexer = Indexer()
         list(indexer.read(io.BytesIO(kept).readinto))
-        assert Indexer(indexer.checkpoint()).definitions.tables().keys() == indexer.definitions.tables().keys()
+        assert (
+            Indexer(io.BytesIO(b"".join(indexer.checkpoint()))).definitions.tables().keys()
+            == indexer.definitions.tables().keys()
+        )
 
 
 def check_schemas(data):

@@ -65,9 +65,11 @@ def write_reports(
     from layerscope_server.report.compute import build_report
     from layerscope_server.report.outline import present
 
+    for_a_screen = format_ == "table" and flags.showing().fits_a_screen
     with progress_bar("Fetching") as progress:
         reports = [
-            build_report(selection, flags.grouping(), exact=exact, progress=progress) for selection, exact in asked
+            build_report(selection, flags.grouping(), exact=exact, for_a_screen=for_a_screen, progress=progress)
+            for selection, exact in asked
         ]
     again = [*flags.arguments(), *_where_to_look()]
     answers = [present(report, flags.showing(), [source or report.recording.id, *again]) for report in reports]

@@ -13,6 +13,7 @@ PERCENTS = (50, 95, 99)
 _DROPPED_BITS = "greatest(CAST(floor(log2(greatest(duration_ns, 1))) AS BIGINT) - 7, 0)"
 BUCKET = f"128 * {_DROPPED_BITS} + bitShiftRight(duration_ns, {_DROPPED_BITS})"
 _MOST_CHUNKS = 64
+_FIELDS = "count", "total_ns", "self_ns", "failed", "mean_ns", "min_ns", "p50_ns", "p95_ns", "p99_ns", "max_ns"
 
 
 def bucket_of(duration: int) -> int:
@@ -135,6 +136,8 @@ class Durations:
 
     def open_ranks(self) -> list[int]:
         """Those whose durations `times` needs, and the sums do not tell."""
+        if self.count <= 2 and self.min_ns is not None and self.max_ns is not None:
+            return []
         ranks = {1, self.count, *(rank_of(percent, self.count) for percent in PERCENTS)}
         return sorted(rank for rank in ranks if self._known(rank) is None) if self.count else []
 
@@ -149,23 +152,14 @@ class Durations:
         """The fields of `Times`."""
         if not self.count:
             return {}
-        ranks = self.open_ranks()
-        estimates = {rank: self._middle(bucket) for rank, (bucket, _) in zip(ranks, self.locate(ranks), strict=True)}
-
-        def at(rank: int) -> int:
-            known = self._known(rank)
-            return estimates[rank] if known is None else known
-
-        return {
-            "count": self.count,
-            "total_ns": self.total_ns,
-            "self_ns": self.self_ns,
-            "min_ns": at(1),
-            "mean_ns": (2 * self.total_ns + self.count) // (2 * self.count),
-            **{f"p{percent}_ns": at(rank_of(percent, self.count)) for percent in PERCENTS},
-            "max_ns": at(self.count),
-            "failed": self.failed,
-        }
+        count = self.count
+        ranks = 1, *(rank_of(percent, count) for percent in PERCENTS), count
+        found = list(map(self._known, ranks))
+        if None in found:
+            estimates = [self._middle(bucket) for bucket, _ in self.locate(list(ranks))]
+            found = [estimate if known is None else known for known, estimate in zip(found, estimates, strict=True)]
+        sums = count, self.total_ns, self.self_ns, self.failed, (2 * self.total_ns + count) // (2 * count)
+        return dict(zip(_FIELDS, (*sums, *found), strict=True))  # type: ignore[arg-type]
 
     def _known(self, rank: int) -> int | None:
         if self.count == 1:

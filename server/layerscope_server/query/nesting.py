@@ -1,5 +1,6 @@
 """A network's layers as a tree: by their declared parents, or else by the paths in their names."""
 
+import functools
 import itertools
 import re
 from collections import defaultdict
@@ -35,6 +36,7 @@ class Node:
             waiting += reversed(node.children)
 
 
+@functools.lru_cache(4096)
 def starred(path: str, *, suffixes: bool = False) -> str:
     """With its indexes as `*`. With `suffixes`, that of `layer_3` is one too."""
     path = _INDEX.sub("*", path)
@@ -87,7 +89,7 @@ def _fill(
                 nodes[own[: end - 1]].children.append(node)
         node = nodes[own]
         node.layer, node.op = layer, layer.op
-        if layer.id not in joined and not layer.path:
+        if title is not layer.name and layer.id not in joined and not layer.path:
             node.step, node.path = (text + title[len(layer.name) :] for text in (node.step, node.path))
         yield node, layer
 
@@ -115,7 +117,7 @@ def _join_neighbours(
 
     The neighbours are what feeds it and what it feeds, or with no connections, what ran before and after it.
     """
-    homeless = [layer for layer in layers if not any("/" in step for step in steps[layer.id])]
+    homeless = [layer for layer in layers if "/" not in "".join(steps[layer.id])]
     if not homeless or 3 * len(homeless) > 2 * len(layers):
         return {}
     homes = {id_: own[:-1] for id_, own in steps.items() if any("/" in step for step in own)}

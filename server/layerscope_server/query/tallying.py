@@ -1,5 +1,7 @@
 """Makes a `Tally` from the spans themselves. A summary is such a tally, made once and saved."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -23,8 +25,8 @@ _SUBJECTS = f"""
     FROM selected AS s LEFT JOIN known_layers AS k ON s.r = k.r AND s.layer = k.id AND s.kind = k.kind
 """
 _DURATIONS = f"""
-    SELECT r, kind, network, layer, device_time, sum(n), sum(total), sum(own), sum(failures), min(shortest),
-           max(longest), groupArray(bucket), groupArray(n), min(since), max(until)
+    SELECT r, kind, network, layer, device_time, CAST(sum(n) AS BIGINT), sum(total), sum(own),
+           CAST(sum(failures) AS BIGINT), min(shortest), max(longest), groupArray(bucket), groupArray(n), min(since), max(until)
     FROM (
         SELECT r, kind, network, layer, device_time, {BUCKET} AS bucket, count(*) AS n, sum(wide(duration_ns)) AS total,
                sum(wide(self_ns)) AS own, sum(failed) AS failures, min(duration_ns) AS shortest,
@@ -133,15 +135,17 @@ def tally_selected(
 
 
 def _add_durations(engine: Engine, tallies: list[Tally]) -> None:
-    for row in engine.tuples(_DURATIONS):
-        r, subject, sums, (buckets, counts, since_ns, until_ns) = row[0], row[1:5], row[5:11], row[11:]
-        order = np.argsort(buckets)
-        histogram = np.array(buckets, np.int64)[order], np.array(counts, np.int64)[order]
-        count, total_ns, self_ns, failed, min_ns, max_ns = sums
-        tallies[r].durations[Subject(*subject)] = Durations(
-            count, total_ns, self_ns, failed, min_ns, max_ns, histogram, since_ns
-        )
-        tallies[r].cover(since_ns, until_ns)
+    rows = engine.tuples(_DURATIONS)
+    lengths = [len(row[11]) for row in rows]
+    buckets, counts = (np.fromiter(itertools.chain.from_iterable(row[at] for row in rows), np.int64) for at in (11, 12))
+    order = np.lexsort((buckets, np.repeat(np.arange(len(rows)), lengths)))
+    buckets, counts, periods = buckets[order], counts[order], defaultdict[int, list[int]](list)
+    for row, (start, end) in zip(rows, itertools.pairwise(itertools.accumulate(lengths, initial=0)), strict=True):
+        histogram = buckets[start:end], counts[start:end]
+        tallies[row[0]].durations[Subject._make(row[1:5])] = Durations(*row[5:11], histogram, row[13])  # type: ignore[call-arg]
+        periods[row[0]] += row[13:]
+    for r, times in periods.items():
+        tallies[r].cover(min(times), max(times))
 
 
 def _add_shares(engine: Engine, tallies: list[Tally]) -> None:

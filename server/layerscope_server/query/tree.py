@@ -51,7 +51,7 @@ class Tree:
         self, layers: Sequence[DeclaredLayer], kept: Collection[int] | None = None, folding: Folding = Folding.TWINS
     ) -> None:
         root = nest(layers)
-        root = root if kept is None else pruned(root, kept) or Node("", "")
+        root = root if kept is None or all(layer.id in kept for layer in layers) else pruned(root, kept) or Node("", "")
         self._folding = folding
         self.layers: list[DeclaredLayer] = []
         self._members: dict[Node, Member] = {}

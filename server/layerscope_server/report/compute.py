@@ -16,22 +16,30 @@ from layerscope_server.query.selection import Selection
 from layerscope_server.query.tally import Samples
 from layerscope_server.report import by_work, model
 from layerscope_server.report.findings import SLOW_FIRST
-from layerscope_server.report.networks import fill_network
+from layerscope_server.report.networks import fill_network, inferences_of
 from layerscope_server.store.captures import Progress, no_progress
 from layerscope_server.store.snapshot import Snapshot
 from layerscope_server.text import each_once, plural
 
+_MOST_WITH_LAYERS = 20
 _NO_SAMPLES = Samples(0, 0, None, None, None, 0)
 
 
 def build_report(
-    selection: Selection, grouping: Grouping = BY_LAYER, *, exact: bool = True, progress: Progress = no_progress
+    selection: Selection,
+    grouping: Grouping = BY_LAYER,
+    *,
+    exact: bool = True,
+    for_a_screen: bool = False,
+    progress: Progress = no_progress,
 ) -> model.Report:
+    """A screen has room for the layers of few networks, so `for_a_screen` leaves out those of the lesser ones."""
+
     def measured(narrowed: Selection) -> Measurements:
         return measure(narrowed, grouping, exact=exact, progress=progress)
 
     whole = measured(selection)
-    report = report_of(selection, grouping, whole)
+    report = report_of(selection, grouping, whole, for_a_screen)
     by_network = by_work.splits(selection, grouping, grouping.split, measured) if grouping.split else {}
     served = by_work.Served(selection)
     report.requests, generation = served.routes(), served.generation(whole.members)
@@ -53,15 +61,22 @@ def build_report(
     return report
 
 
-def report_of(selection: Selection, grouping: Grouping, measured: Measurements) -> model.Report:
+def report_of(
+    selection: Selection, grouping: Grouping, measured: Measurements, for_a_screen: bool = False
+) -> model.Report:
     """All but its splits, generation and requests."""
     [cohort] = measured.cohorts
     networks, declared = [], [layer for each in cohort.networks.values() for layer in each.common.layers]
     grouping.check(declared)
     # A slow first inference is one recording's matter.
     judge_first = selection.has_the_first and len(selection.sources) == 1
+    heaviest = sorted(cohort.networks, key=lambda id_: -cohort.networks[id_].inferences.total_ns)
+    lesser = set(heaviest[_MOST_WITH_LAYERS:] if for_a_screen else ())
     for id_, each in cohort.networks.items():
         networks.append(network := model.Network(id=id_, name=each.common.name))
+        if id_ in lesser:
+            network.inferences = inferences_of(each)
+            continue
         fill_network(network, each, measured.network_names, grouping, judge_first=judge_first)
         if any(finding.kind == SLOW_FIRST for finding in network.findings) and _first_is_unlike(measured, id_):
             network.findings = [finding for finding in network.findings if finding.kind != SLOW_FIRST]

@@ -270,7 +270,8 @@ def ranking(network: Breakdown) -> list[Share]:
     rows = rows or [Share(layer.name, layer.self_ns, 0, layer) for layer in network.layers if not layer.kernel]
     rows += [Share(inner_title(inner.name), inner.time_ns, 0) for inner in network.inner_networks]
     rows.sort(key=lambda row: weight(own) if (own := row.layer or row.group) else row.self_ns, reverse=True)
-    rows = [each for row in rows for each in (row, *(kernels.get(row.layer.id, ()) if row.layer else ()))]
+    if kernels:
+        rows = [each for row in rows for each in (row, *(kernels.get(row.layer.id, ()) if row.layer else ()))]
     other = network.other
     rest = {
         "(other layers)": other.other_layers_ns,
@@ -281,7 +282,7 @@ def ranking(network: Breakdown) -> list[Share]:
     if network.inferences.count:
         rows.append(Share("(no layer)", other.unattributed_ns, 0))
     whole = sum(row.self_ns for row in rows if row.fraction is not None) or 1
-    return [row if row.fraction is None else row._replace(fraction=row.self_ns / whole) for row in rows]
+    return [row if row.fraction is None else Share(*row[:2], row.self_ns / whole, *row[3:]) for row in rows]
 
 
 def weight(row: Layer | Group) -> int:

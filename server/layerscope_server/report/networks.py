@@ -1,5 +1,6 @@
 """One network's table, from its measurements."""
 
+import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
@@ -7,6 +8,7 @@ from layerscope_server.query.definitions import DeclaredLayer
 from layerscope_server.query.durations import Times
 from layerscope_server.query.grouping import Grouping
 from layerscope_server.query.measurements import MeasuredNetwork
+from layerscope_server.query.structures import Placement
 from layerscope_server.query.tally import Use
 from layerscope_server.query.tree import Folding, Tree, total
 from layerscope_server.report import model
@@ -25,12 +27,7 @@ def fill_network(
     """`names` are of all networks. `first_ns` and `load_ns` are means over the recordings that have them."""
     firsts = max(len(measured.firsts), 1)
     network.load_ns = sum(measured.loads) // max(len(measured.loads), 1)
-    network.inferences = model.Inferences(
-        **measured.inferences.times(),
-        first_ns=sum(first.total_ns for first in measured.firsts) // firsts,
-        rest=Times(**measured.later_inferences.times()),
-        with_layers=measured.shares[1, Use.COUNT, -1],
-    )
+    network.inferences = inferences_of(measured)
     network.layers = _layers(measured, firsts)
     _mark_kernels(network)
     _add_other(network, measured.shares, names)
@@ -47,11 +44,20 @@ def fill_network(
     network.groups = [] if grouping.by == "layer" else _groups(network, declared, ran & chosen, grouping)
 
 
+def inferences_of(measured: MeasuredNetwork) -> model.Inferences:
+    return model.Inferences(
+        **measured.inferences.times(),
+        first_ns=sum(first.total_ns for first in measured.firsts) // max(len(measured.firsts), 1),
+        rest=Times(**measured.later_inferences.times()),
+        with_layers=measured.shares[1, Use.COUNT, -1],
+    )
+
+
 def _layers(measured: MeasuredNetwork, firsts: int) -> list[model.Layer]:
     layers = []
     for declared, *placements in zip(measured.common.layers, *measured.placements, strict=True):
-        backends, shapes = ({placement[at] for placement in placements} for at in (0, 1))
-        on_host, on_device = (measured.layers.get((declared.id, device_time)) for device_time in (0, 1))
+        backend, shapes = _placed(tuple(placements))
+        on_host, on_device = measured.layers.get((declared.id, 0)), measured.layers.get((declared.id, 1))
         only_on_device = bool(on_device and on_device.count) and not (on_host and on_host.count)
         timed = on_device if only_on_device else on_host
         layers.append(
@@ -59,9 +65,9 @@ def _layers(measured: MeasuredNetwork, firsts: int) -> list[model.Layer]:
                 **(timed.times() if timed else {}),
                 id=declared.id,
                 name=declared.name,
-                backend=", ".join(sorted(filter(None, backends))) or None,
+                backend=backend,
                 op=declared.op,
-                shapes=shapes.pop() if len(shapes) == 1 else None,
+                shapes=shapes,
                 parent=declared.parent,
                 inputs=declared.inputs,
                 first_ns=measured.first_total_ns[declared.id, only_on_device] // firsts,
@@ -71,6 +77,13 @@ def _layers(measured: MeasuredNetwork, firsts: int) -> list[model.Layer]:
             )
         )
     return layers
+
+
+@functools.lru_cache(1000)
+def _placed(placements: Placement) -> tuple[str | None, str | None]:
+    """From one layer's in each recording: all its backends, and its shapes if they agree."""
+    backends, shapes = map(set, zip(*placements, strict=True))
+    return ", ".join(sorted(filter(None, backends))) or None, shapes.pop() if len(shapes) == 1 else None
 
 
 def _mark_kernels(network: model.Network) -> None:

@@ -1,5 +1,6 @@
 """A network's layers as a table for a person: the folded tree, or a ranking."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -42,7 +43,7 @@ def add_layers(
     else:
         return section
     # What is in no layer has rows of its own, which --top does not count.
-    fixed = sum(not (row.layer or row.group) for row in ranking(network))
+    fixed = sum(not (row.layer or row.group) for row in ranking(dataclasses.replace(network, layers=[])))
 
     def rows_for(room: int | None) -> list[list[Cell]]:
         if not showing.fits_a_screen:

@@ -64,8 +64,9 @@ def index_segments(
 def resume_indexer(recording: Recording, part: Part) -> Indexer:
     path = part.path / CHECKPOINT
     try:
-        return Indexer(zstd.decompress(path.read_bytes()))
-    except (zstd.ZstdError, ValueError, TypeError, KeyError) as error:
+        with zstd.ZstdFile(path) as checkpoint:
+            return Indexer(checkpoint)
+    except (zstd.ZstdError, EOFError, ValueError, TypeError, KeyError) as error:
         remedy = recording.remedy()
         if part == recording.base:
             remedy = "it stands for what was pruned, so only a copy can replace it, and the capture needs it"
@@ -83,7 +84,8 @@ def index_next(recording: Recording, on_indexed: Callable[[Summary, Summary], No
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)
         indexer = index_segments(recording, parts, waiting, draft)
-        (draft / CHECKPOINT).write_bytes(zstd.compress(indexer.checkpoint(), options=OPTIONS))
+        with zstd.ZstdFile(draft / CHECKPOINT, "w", options=OPTIONS) as checkpoint:
+            checkpoint.writelines(indexer.checkpoint())
         draft.rename(recording.part_path(waiting[0], indexer.summary.bytes))
         recording.remove_outdated()
         previous = parts[-1] if parts else recording.base

@@ -168,8 +168,7 @@ class Definitions:
             "reloads": self.reloads.to_json(),
         }
         yield json.dumps(saved).removesuffix("}") + ', "entities": ['
-        for number, text in enumerate(self._entities.to_json()):
-            yield f",{text}" if number else text
+        yield from self._entities.to_json()
         yield "]}"
 
     @classmethod

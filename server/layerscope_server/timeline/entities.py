@@ -1,7 +1,10 @@
 """The networks, layers and span names that a stream has declared, and the links between them."""
 
 import dataclasses
+import itertools
 import json
+import operator
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -44,7 +47,13 @@ class Entity:
             self.inputs = more if len(more) < 64 else dict.fromkeys(more)
 
 
-_DEFAULTS = {member.name: member.default for member in dataclasses.fields(Entity)}
+_NAMES = [member.name for member in dataclasses.fields(Entity)]
+_values = operator.attrgetter(*_NAMES)
+
+
+def _members(entity: Entity) -> dict[str, Any]:
+    pairs = zip(_NAMES, _values(entity), strict=True)
+    return {name: value for name, value in pairs if value is not None} | {"inputs": list(entity.inputs)}
 
 
 class Entities(dict[int, Entity]):
@@ -85,10 +94,11 @@ class Entities(dict[int, Entity]):
         return guids
 
     def to_json(self) -> Iterator[str]:
-        """One at a time, as objects for them all would take several times the memory."""
-        for guid, entity in self.items():
-            members = {name: value for name, usual in _DEFAULTS.items() if (value := getattr(entity, name)) != usual}
-            yield json.dumps([guid, {"type": entity.type, **members, "inputs": list(entity.inputs)}])
+        """An array's elements, a few at a time, as objects for them all would take several times the memory."""
+        pairs, comma = iter(self.items()), ""
+        while some := [(guid, _members(entity)) for guid, entity in itertools.islice(pairs, 1000)]:
+            yield comma + json.dumps(some)[1:-1]
+            comma = ","
 
     @staticmethod
     def decode(members: dict[str, Any]) -> Any:
@@ -97,6 +107,7 @@ class Entities(dict[int, Entity]):
             return members
         sources, notes = members.pop("inputs"), tuple(members.pop("notes", ()))
         entity = Entity(**members, notes=notes)
+        entity.operator, entity.backend = (text and sys.intern(text) for text in (entity.operator, entity.backend))
         for source in sources:
             entity.add_input(source)
         return entity

@@ -52,7 +52,7 @@ class Batch(NamedTuple):
 class Indexer:
     """The results depend only on the stream, not on how it is split. The one exception is which loads are folded."""
 
-    def __init__(self, checkpoint: bytes | None = None) -> None:
+    def __init__(self, checkpoint: io.BufferedIOBase | None = None) -> None:
         self.summary = Summary()
         self.definitions = Definitions()
         self._dialect: Dialect | None = None
@@ -61,28 +61,28 @@ class Indexer:
         self._samples = Samples()
         state = b""
         if checkpoint is not None:
-            head, _, state = checkpoint.partition(b"\n")
-            saved = json.loads(head, object_hook=Entities.decode)
+            saved = json.loads(checkpoint.readline().decode(), object_hook=Entities.decode)
             self.summary = known_fields(Summary, saved["summary"])
             self.definitions = Definitions.from_json(saved["definitions"])
             self._dialect = saved["dialect"] and Dialect(**saved["dialect"])
             self._derailed, self._unfinished = saved["derailed"], bytes.fromhex(saved["unfinished"])
+            del saved
+            state = checkpoint.read()
         self._attributes = Attributes(self.summary)
         self._kernel = kernel.Ingest(codes.ROLE_TEXTS, codes.MAX_OPEN, codes.MAX_SPENT, codes.MAX_INTERVALS, state)
 
-    def checkpoint(self) -> bytes:
-        """A line of JSON, then the kernel's state."""
+    def checkpoint(self) -> Iterator[bytes]:
+        """In pieces: a line of JSON, then the kernel's state."""
         saved = {
             "summary": dataclasses.asdict(self.summary),
             "dialect": self._dialect and dataclasses.asdict(self._dialect),
             "derailed": self._derailed,
             "unfinished": self._unfinished.hex(),
         }
-        whole = io.BytesIO()
-        whole.write(json.dumps(saved).removesuffix("}").encode() + b', "definitions": ')
-        whole.writelines(map(str.encode, self.definitions.to_json()))
-        whole.writelines([b"}\n", self._kernel.state()])
-        return whole.getvalue()
+        yield json.dumps(saved).removesuffix("}").encode() + b', "definitions": '
+        yield from map(str.encode, self.definitions.to_json())
+        yield b"}\n"
+        yield self._kernel.state()
 
     def read(self, readinto: Callable[[memoryview], int]) -> Iterator[Batch]:
         """Go on through the stream until `readinto` gives nothing. Raises if it opens without valid metadata."""

@@ -8,6 +8,8 @@ from layerscope_server.store.snapshot import indexed_snapshot
 
 FEWEST_SPANS = 50_000
 """A whole recording with fewer, in one part, is as quickly read as its summary would be."""
+_MOST_LAYERS = 20_000
+"""With more, a summary is little quicker to read than the spans, and making it takes a gigabyte."""
 _FAN_IN = 16  # so 4,096 parts, which hold a billion spans, are covered by at most 45 summaries
 
 
@@ -40,6 +42,9 @@ def _save_next(recording: Recording, parts: list[Part], live: bool) -> bool:
 
     snapshot = indexed_snapshot(recording, parts)
     with open_engine() as database:
+        database.read_files("definitions", database.definition_files("layers", [snapshot.index]), [0])
+        if database.tuples("SELECT count(*) FROM definitions")[0][0] > _MOST_LAYERS:
+            return False
         [definitions] = read_definitions(database, [snapshot])
         # While definitions may still come, summaries that they have put out of date are left as they are.
         cover = summarising.find_cover(Extent.whole(snapshot), None if live else definitions)
