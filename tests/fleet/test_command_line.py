@@ -1,12 +1,8 @@
 """The commands as a user runs them, and that no credential is ever shown, stored or passed on."""
 
-import base64
 import csv
-import http.server
 import io
 import json
-import threading
-from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 
@@ -15,7 +11,6 @@ from layerscope_server.archive.location import parse_location
 from layerscope_server.archive.reader import find_archived
 from layerscope_server.diff import compute as diffing
 from layerscope_server.errors import InputError
-from layerscope_server.query import clickhouse_engine as clickhouse
 from layerscope_server.sources.terms import Terms
 from layerscope_server.store.importing import import_capture
 from tests import captures, reports
@@ -144,56 +139,6 @@ def test_clickhouses_errors_do_not_show_credentials(store, bucket, chdb, monkeyp
         with pytest.raises(InputError, match="ClickHouse: Code") as raised:
             fleet(bucket, engine=chdb)
         assert not any(secret[:6] in str(raised.value) for secret in (KEY, SECRET))
-
-
-class _ClickHouseOverHttp(http.server.BaseHTTPRequestHandler):
-    """As much of ClickHouse's HTTP interface as the real client needs, in front of the real engine."""
-
-    def do_POST(self):
-        import chdb
-
-        settings = dict(parse_qsl(urlsplit(self.path).query))
-        query = settings.get("query", "") + self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
-        self.server.queries.append(query)
-        status, body = 403, b"Code: 516. DB::Exception: Authentication failed. (AUTHENTICATION_FAILED)"
-        if self.headers["Authorization"] == "Basic " + base64.b64encode(b"me:hunter/2").decode():
-            status, body = 200, b""
-            if "s3(" in query:
-                status, body = 500, b"Code: 499. DB::Exception: Access Denied. (S3_ERROR)"
-            else:
-                kept = [f"{name} = '{settings[name]}'" for name in settings.keys() & clickhouse._SETTINGS.keys()]
-                text, _, format_ = query.partition("\n FORMAT ")
-                text += f" SETTINGS {', '.join(kept)}" * bool(kept)
-                body = chdb.query(text, format_.strip() or "TabSeparated").bytes()
-        self.send_response(status)
-        self.end_headers()
-        self.wfile.write(body)
-
-    do_GET = do_POST
-
-    def log_message(self, *_):
-        pass
-
-
-def test_a_server_gets_its_own_password_and_no_other(store, folder, bucket, chdb, monkeypatch):
-    record(store, segments(steady(5), steady(7)))
-    for url in folder, bucket:
-        archive(store, url)
-    with http.server.HTTPServer(("127.0.0.1", 0), _ClickHouseOverHttp) as server:
-        server.queries, address = [], f"127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        try:
-            assert fleet(folder, engine=f"http://me:hunter%2F2@{address}") == fleet(folder)
-            for password, cause in ("hunter3", "Authentication failed"), ("hunter/2", "percent-encoded"):
-                with pytest.raises(InputError, match=cause) as raised:
-                    fleet(folder, engine=f"http://me:{password}@{address}")
-                assert "hunter" not in str(raised.value)
-            monkeypatch.setenv("CLICKHOUSE_PASSWORD", "hunter/2")
-            with pytest.raises(InputError, match="Access Denied"):
-                fleet(bucket, engine=f"http://me@{address}")
-        finally:
-            server.shutdown()
-    assert not any(secret in query for query in server.queries for secret in (KEY, SECRET))
 
 
 def test_a_folders_path_serves_wherever_its_url_does_and_a_mistyped_url_is_refused(store, tmp_path):

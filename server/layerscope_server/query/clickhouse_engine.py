@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
 from layerscope_server.archive.location import require_fleet_extra
 from layerscope_server.archive.reader import ArchivedIndex
@@ -27,6 +27,13 @@ _SETTINGS = {
     "prefer_column_name_to_alias": 1,
     "query_plan_join_swap_table": "false",  # what is small is already on the right
 }
+_LATER_SETTINGS = {"use_hive_partitioning", "query_plan_join_swap_table"}
+"""From 24.8 and 24.12. A server that lacks one already does what it asks for, and would refuse its name."""
+_OWN_ROLE = "s3_allow_server_credentials_in_user_queries"
+_OWN_ROLE_REFUSED = (
+    "the server may not read S3 with its own role. Give it keys for this bucket in the <s3> of its configuration, "
+    f"or allow the role: set {_OWN_ROLE} in its user's profile, or end the engine's URL with ?{_OWN_ROLE}=1"
+)
 _COLUMNS = {"spans": SPAN_COLUMNS, "samples": SAMPLE_COLUMNS}
 _ANSWER_SECONDS = 3600
 _LONGEST_ERROR = 400
@@ -55,6 +62,10 @@ def open_clickhouse(storage: Storage, url: str, cluster: str | None) -> Iterator
     password = unquote(address.password) if address.password else os.environ.get("CLICKHOUSE_PASSWORD", "")
     engine = ClickHouse(storage, cluster, embedded, [password, *re.findall(r"=([^&]{8,})", address.query)])
     options: dict[str, Any] = {} if embedded else {"password": password, "send_receive_timeout": _ANSWER_SECONDS}
+    parameters = dict(parse_qsl(address.query))
+    if _OWN_ROLE in parameters:  # the library would take it for an option of its own
+        options["settings"] = {_OWN_ROLE: parameters.pop(_OWN_ROLE)}
+        url = f"{url.partition('?')[0]}?{urlencode(parameters)}"
     for name in "clickhouse_connect", "urllib3":  # their warnings would repeat each error, unedited
         logging.getLogger(name).addHandler(logging.NullHandler())
     with engine.errors():
@@ -120,14 +131,18 @@ class ClickHouse:
         views = ["x -> toInt128(x) AS wide", *(f"{name} AS ({view})" for name, view in self._views.items())]
         opening = f"WITH {', '.join(views)} SELECT * FROM ({query})"
         with self.errors():
-            result = self.client.query(opening, settings=_SETTINGS)
+            result = self.client.query(opening, settings=self._settings())
             rows = [tuple(row) for row in result.result_rows]
             # An empty result comes without its columns' names.
             names = result.column_names or self._column_names(opening)
         return names, rows
 
+    def _settings(self) -> dict[str, object]:
+        lacking = _LATER_SETTINGS - self.client.server_settings.keys()
+        return {name: value for name, value in _SETTINGS.items() if name not in lacking}
+
     def _column_names(self, query: str) -> list[str]:
-        return [row[0] for row in self.client.query(f"DESCRIBE ({query})", settings=_SETTINGS).result_rows]
+        return [row[0] for row in self.client.query(f"DESCRIBE ({query})", settings=self._settings()).result_rows]
 
     @contextlib.contextmanager
     def errors(self) -> Iterator[None]:
@@ -136,6 +151,8 @@ class ClickHouse:
         try:
             yield
         except (ClickHouseError, ValueError, TypeError) as error:
+            if "ACCESS_DENIED" in str(error) and _OWN_ROLE in str(error):  # from 26.7
+                raise InputError(f"ClickHouse: {_OWN_ROLE_REFUSED}") from None
             # An error can quote any stretch of the query, and so half a secret.
             cause = re.split(r"(?i)\W*(?:in scope|while processing query|in query|failed at position)", str(error))[0]
             for secret in filter(None, self._secrets):
