@@ -27,6 +27,9 @@ _DEFAULT_HTTP = "127.0.0.1:7318"
     help=f"Where to serve the viewer, /healthz and /metrics. By default, {_DEFAULT_HTTP}.",
 )
 @options.token_options
+@click.option(
+    "--require-token", is_flag=True, help="Have the viewer and /metrics ask for it on loopback too, as behind a proxy."
+)
 @click.option("--insecure", is_flag=True, help="Listen beyond loopback without a token.")
 @click.option("--tls-cert", type=options.existing_file, help="Speak TLS on --listen, with this PEM certificate chain.")
 @click.option("--tls-key", type=options.existing_file, help="Its private key, if that is in another file.")
@@ -58,6 +61,8 @@ def command(listen: tuple[str, ...], armnn: bool, store: "Store", log_format: st
     from layerscope_server.logs import log, logging_to_stderr
 
     token = options.read_token(given["token"], given["token_file"])
+    if given["require_token"] and not token:
+        raise click.UsageError("--require-token needs --token or --token-file.")
     admission = Admission(
         counter_period_us=given["counter_period"] * 1000,
         tags=given["tags"],
@@ -78,7 +83,10 @@ def command(listen: tuple[str, ...], armnn: bool, store: "Store", log_format: st
         store.create()
         if token and not admission.tls and not all(map(is_loopback, listeners)):
             log.warning("without --tls-cert, the token and the recordings cross the network in the clear")
-        web = {"token": None if all(map(is_loopback, http)) else token}
+        asks_for_token = given["require_token"] or not all(map(is_loopback, http))
+        if token and http and not asks_for_token:
+            log.warning("on loopback, the viewer and /metrics do not ask for the token; --require-token makes them")
+        web = {"token": token if asks_for_token else None}
         return run_until_signal(
             lambda: Collector(listeners, settings, http=http, web_settings=web),
             listeners,

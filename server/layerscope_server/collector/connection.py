@@ -11,8 +11,9 @@ from layerscope_protocol.errors import RemoteProtocolError
 from layerscope_protocol.framing import RawPacket
 from layerscope_protocol.handshake import Arrival, CollectorEnd
 from layerscope_protocol.labels import ARMNN_INFO, CLIENT_INFO
-from layerscope_protocol.packets import Command, PeriodicSelection, RequestDirectory
+from layerscope_protocol.packets import Command, DeactivateTimeline, PeriodicSelection, RequestDirectory
 from layerscope_server import text
+from layerscope_server.collector.commanded import PAUSED, save_commands
 from layerscope_server.collector.counters import SAMPLING_STOPPED, CounterChoice
 from layerscope_server.collector.destination import Destination
 from layerscope_server.collector.hello import Answer, bytes_owed, check_token, describe_sender
@@ -47,6 +48,7 @@ class Connection:
         self._link: LinkSession | None = None
         self._counters = CounterChoice(admission.counter_period_us)
         self._unanswered_directory: RawPacket | None = None
+        self._unsaved_commands: list[Command] = []
         self._chores = trio.Event()
         self._reading = trio.CancelScope()
         self._stopping = False
@@ -78,6 +80,12 @@ class Connection:
         if isinstance(command, PeriodicSelection) and self.sink:
             self.sink.manifest.counters_chosen = True
             self.sink.manifest_changed = True
+        if isinstance(self.sink, Appender):  # a relay only passes on what its collector has saved
+            self._unsaved_commands.append(command)
+            self._chores.set()
+            if isinstance(command, DeactivateTimeline) and PAUSED not in self.sink.manifest.notes:
+                self.sink.manifest.notes.append(PAUSED)
+                self.sink.manifest_changed = True
 
     def stop(self) -> None:
         """The collector is stopping. Ask the peer to leave, unless it is fragile."""
@@ -288,10 +296,17 @@ class Connection:
             if directory and (selection := self._counters.for_directory(directory, self._end.layout)):
                 self._queue_command(selection)
             sink.seal_if_due()
+            await self._save_commands(sink)
             await trio.sleep(_CHORE_SECONDS)
             if sink.manifest_changed and not self._link:  # a link saves it with each confirm
                 with contextlib.suppress(OSError):  # appending will find out whether the disk is really full
                     await trio.to_thread.run_sync(sink.save_manifest, limiter=sync_limiter())
+
+    async def _save_commands(self, sink: Sink) -> None:
+        if self._unsaved_commands and isinstance(sink, Appender):
+            commands, self._unsaved_commands = self._unsaved_commands, []
+            with contextlib.suppress(OSError):  # only the viewer reads them
+                await trio.to_thread.run_sync(save_commands, sink.recording, commands, limiter=sync_limiter())
 
     async def _finish(self, ending: Ending, fault: str | None) -> None:
         if not (sink := self.sink):
@@ -304,6 +319,7 @@ class Connection:
                 with contextlib.suppress(OSError):
                     sink.append(self._end.framer.pending)
             with trio.CancelScope(shield=True):
+                await self._save_commands(sink)
                 await trio.to_thread.run_sync(sink.finish, ending, fault, limiter=sync_limiter())
         finally:
             sink.close()

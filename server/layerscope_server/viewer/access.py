@@ -22,6 +22,11 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
+_OTHER_NAME = (
+    "this viewer asks for no token, so open it as localhost or by IP address; for another name, as behind a proxy, "
+    "give `layerscope serve` a token and --require-token, or `layerscope view` a token"
+)
+_HOST_CHANGED = "the Host header is not the page's own address: a proxy must pass it on, with its port"
 
 
 def has_token(request: Request, token: str) -> bool:
@@ -70,13 +75,15 @@ class Access:
         host, path = request.headers.get("host", "").lower(), request.scope["path"]
         # A site can point its own name at this machine. It would not have the token, but without one it needs none.
         if not self._token and not self._is_this_machine(host):
-            return refusal(421, "open the viewer as localhost or by IP address, or start layerscope with a token")
+            return refusal(421, _OTHER_NAME)
         if not path.startswith("/api/"):
             return None
         origin = request.headers.get("origin", f"http://{host}").lower()
         site = request.headers.get("sec-fetch-site", "none")
         if origin not in (f"http://{host}", f"https://{host}") or site not in ("same-origin", "none"):
-            return refusal(403, "only the viewer's own pages may use its API")
+            return refusal(
+                403, _HOST_CHANGED if site == "same-origin" else "only the viewer's own pages may use its API"
+            )
         if path != "/api/session" and not self._is_signed_in(request):
             return refusal(401, "send the token, as Authorization: Bearer TOKEN")
         return None

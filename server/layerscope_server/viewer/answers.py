@@ -5,6 +5,7 @@ import io
 import re
 import shutil
 import tempfile
+import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -15,12 +16,15 @@ import duckdb
 from layerscope_protocol import packets
 from layerscope_protocol.handshake import MAX_SELECTED
 from layerscope_server import exports
+from layerscope_server.collector.commanded import Commanded
 from layerscope_server.errors import InputError
 from layerscope_server.query.conditions import Condition
 from layerscope_server.query.selection import Selection
 from layerscope_server.store.commands import send_command
 from layerscope_server.store.folder import Store
-from layerscope_server.viewer import offline
+from layerscope_server.viewer import offline, sampling
+from layerscope_server.viewer.descriptions import Json, is_paused
+from layerscope_server.viewer.list_order import ORDERS
 from layerscope_server.viewer.listing import Listing, frozen
 from layerscope_server.viewer.messages import Question, Reply
 from layerscope_server.viewer.open_recordings import NotFoundError, OpenRecordings
@@ -28,7 +32,8 @@ from layerscope_server.viewer.page_json import encode
 from layerscope_server.viewer.pages import Where
 
 _OF_PAGES = {"report", "distributions", "latency", "counters", "timeline", "find", "inference", "explain"}
-_OF_PAGES |= {"work", "scatter", "lookup", "tree", "slices"}
+_OF_PAGES |= {"work", "scatter", "lookup", "tree", "slices", "span"}
+_SAVING_SECONDS = 2.0
 _EXTENSIONS = {"html": ".html"} | {name: format_.extension for name, format_ in exports.FORMATS.items()}
 # A folder's name may have spaces, so this takes the first slash of a word through to the last on the line.
 _FOLDERS = re.compile(r"(?<![\w.])/.*/")
@@ -56,13 +61,15 @@ _PARAMETERS: dict[str, Callable[[str], object]] = {
     "network": lambda text: int(text) if re.fullmatch(r"-?[0-9]{1,20}", text) else text,
     **dict.fromkeys(("start_ns", "end_ns", "time_ns"), _integer(-(2**62), 2**62)),
     **dict.fromkeys(("number", "offset"), _integer(0, 2**53)),
+    **dict.fromkeys(("id", "after"), _integer(-(2**63), 2**63 - 1)),
     "warmup": _integer(0, 999_999),
     "columns": _integer(1, 2000),
     "period_ms": _integer(1, 60_000),
     "ids": lambda text: [_integer(0, 0xFFFF)(item) for item in text.split(",") if item],
-    **dict.fromkeys(("backwards", "layered"), lambda text: _one_of("0", "1")(text) == "1"),
+    **dict.fromkeys(("backwards", "layered", "wrap"), lambda text: _one_of("0", "1")(text) == "1"),
     "by": _one_of("layer", "op", "backend", "block"),
     "percentiles": _one_of("exact", "approximate"),
+    "sort": _one_of(*ORDERS),
     "action": _one_of("activate", "deactivate", "select"),
     "format": _one_of(*_EXTENSIONS),
     "where": lambda text: tuple(map(Condition.parse, filter(None, text.split("\n")))),
@@ -101,6 +108,7 @@ class Answers:
             "diff": self._diff,
             "export": self._export,
             "control": self._control,
+            "sampling": self._sampling,
         }
         if name not in others:
             raise NotFoundError(f"the API has no {name!r}")
@@ -108,8 +116,17 @@ class Answers:
 
     def _about(self, name: str, /) -> object:
         with self._open.pages(name, fresh=True) as pages:
-            about = pages.about() | {"exports": ["html"] if pages.selection.sources[1:] else list(_EXTENSIONS)}
-            return about if self._open.store else about | frozen(pages.name, pages.selection)
+            about: Json = pages.about() | {"exports": ["html"] if pages.selection.sources[1:] else list(_EXTENSIONS)}
+            if not self._open.store:
+                return about | frozen(pages.name, pages.selection)
+            return about | {"paused": is_paused(self._open.store.recording(about["id"]), about["state"])}
+
+    def _sampling(self, name: str, /) -> object:
+        commanded = Commanded.read(self._open.recording(name)) if self._open.store else Commanded()
+        if commanded.period_us is not None:
+            return sampling.as_commanded(commanded)
+        with self._open.pages(name, fresh=True) as pages:
+            return pages.sampled()
 
     def _diff(
         self,
@@ -153,7 +170,12 @@ class Answers:
         }
         if not self._open.store:
             raise InputError("a file has no runtime to send to")
-        send_command(self._open.store, self._open.recording(name), commands[action])
+        recording, command = self._open.recording(name), commands[action]
+        send_command(self._open.store, recording, command)
+        # So that the next question sees its effect. A collector whose disk is full passes it on without saving it.
+        deadline = time.monotonic() + _SAVING_SECONDS
+        while (saved := Commanded.read(recording)) != saved.after(command) and time.monotonic() < deadline:
+            time.sleep(0.02)
         return {}
 
 

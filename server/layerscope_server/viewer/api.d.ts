@@ -11,6 +11,7 @@ interface Paged<Row> {
 interface Listed {
   id: string;
   state: string;
+  paused: boolean;
   started: string | null;
   process: string;
   pid: number;
@@ -22,6 +23,11 @@ interface Listed {
   rate: number | null;
   loss: string | null;
   network_names?: string[];
+}
+interface Recordings extends Paged<Listed> {
+  damaged: number;
+  live: number;
+  uncounted: number;
 }
 interface Network {
   id: string;
@@ -201,14 +207,21 @@ interface Series {
   id: string;
   points: [time: number, min: number, mean: number, max: number][];
 }
+interface Sampling {
+  ids: string[];
+  period_ms: number | null;
+  estimated: boolean;
+}
 
 interface Span {
+  id: string;
   name: string;
+  /** Only where layers share a name, as in `conv #2`. */
+  title?: string;
   kind: string;
   start_ns: number;
   duration_ns: number;
   self_ns: number;
-  lane: number;
   network?: string;
   number?: number;
   task?: string;
@@ -217,7 +230,7 @@ interface Span {
 interface Track {
   thread: string;
   device: boolean;
-  spans: Span[];
+  spans: (Span & { lane: number })[];
   not_drawn: number;
   busy: number[];
 }

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from layerscope_server.collector.commanded import Commanded
 from layerscope_server.query.caveats import Loss
 from layerscope_server.store.manifest import Manifest
+from layerscope_server.store.recording import Recording
 from layerscope_server.store.snapshot import Snapshot
 from layerscope_server.text import each_once
 
@@ -16,10 +18,15 @@ def described(name: str, manifest: Manifest) -> Json:
     return {
         "id": name,
         "state": manifest.state,
+        "paused": False,
         "started": manifest.started.isoformat(timespec="seconds"),
         **{field: getattr(manifest, field) for field in ("process", "pid", "software", "host", "tags")},
         **dict.fromkeys(("inferences", "spans", "rate", "loss")),
     }
+
+
+def is_paused(recording: Recording, state: str) -> bool:
+    return state == "live" and Commanded.read(recording).paused
 
 
 def counted(snapshots: Sequence[Snapshot]) -> Json:

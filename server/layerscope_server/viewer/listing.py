@@ -14,7 +14,8 @@ from layerscope_server.store.manifest import Manifest
 from layerscope_server.store.networks import names_in, network_names
 from layerscope_server.store.recording import Recording
 from layerscope_server.store.snapshot import open_snapshot
-from layerscope_server.viewer.descriptions import counted, described, listed
+from layerscope_server.viewer.descriptions import counted, described, is_paused, listed
+from layerscope_server.viewer.list_order import COUNTED, in_order
 from layerscope_server.viewer.open_recordings import OpenRecordings, version_of
 from layerscope_server.viewer.page_json import PAGE_BYTES, fitting, page
 
@@ -30,6 +31,7 @@ class _Count:
     """What was last counted of one recording."""
 
     version: object = None
+    manifest: Manifest | None = None
     figures: dict[str, Any] = field(default_factory=dict)
     at: float = 0.0
     history: deque[tuple[float, int]] = field(default_factory=deque)
@@ -46,34 +48,61 @@ class Listing:
         """Of each recording's networks, after its ending and the time when they were read."""
         self._counting = threading.Lock()
 
-    def recordings(self, q: str = "", offset: int = 0) -> dict[str, Any]:
-        """Live ones first, then the newest. Each word of `q` must be somewhere in a recording's text."""
+    def recordings(self, q: str = "", offset: int = 0, sort: str = "") -> dict[str, Any]:
+        """Unless sorted, live ones first, then the newest. Each word of `q` must be somewhere in a recording's text."""
         if not self._store:
             rows = [frozen(name, selection) for name, selection in self._selections.items()]
-            return page([row for row in rows if _matches(q, row)], offset) | {"damaged": 0}
+            rows = in_order([row for row in rows if _matches(q, row)], sort)
+            return page(rows, offset) | {"damaged": 0, "live": 0, "uncounted": 0}
         found, damaged = self._store.listing()
         self._names = {each.id: self._names[each.id] for each, _ in found if each.id in self._names}
         matches = [pair for pair in found if not q or _matches(q, self._described(*pair))]
         matches.sort(key=lambda pair: pair[1].ending is not None)
-        shown = matches[offset : offset + _PAGE]
         with self._counting:
             self._counts = {r.id: self._counts.get(r.id) or _Count() for r, _ in found}
-            deadline = time.monotonic() + _COUNTING_SECONDS
-            for recording, _ in sorted(shown, key=lambda pair: self._counts[pair[0].id].at):
-                if time.monotonic() < deadline:
-                    with contextlib.suppress(InputError, FileNotFoundError):  # its own page gives the cause
-                        _count(recording, self._counts[recording.id])
-            rows = fitting((self._described(r, m) | self._counts[r.id].figures for r, m in shown), PAGE_BYTES)
+            by_count = sort.lstrip("-") in COUNTED
+            if by_count:
+                self._count_some(matches, again=False)
+            if sort:
+                by_id = {pair[0].id: pair for pair in matches}
+                matches = [by_id[row["id"]] for row in in_order([self._row(*pair) for pair in matches], sort)]
+            shown = matches[offset : offset + _PAGE]
+            if not by_count:
+                self._count_some(shown, again=True)
+            rows = fitting((self._row(*pair) for pair in shown), PAGE_BYTES)
+            uncounted = sum(not self._counts[recording.id].at for recording, _ in (matches if by_count else shown))
         end = offset + max(1, len(rows))
-        following = end if end < len(matches) else None
-        return {"rows": rows, "total": len(matches), "next": following, "damaged": len(damaged)}
+        return {
+            "rows": rows,
+            "total": len(matches),
+            "next": end if end < len(matches) else None,
+            "damaged": len(damaged),
+            "live": sum(manifest.ending is None for _, manifest in matches),
+            "uncounted": uncounted,
+        }
+
+    def _count_some(self, among: list[tuple[Recording, Manifest]], *, again: bool) -> None:
+        """Without `again`, one that was counted after it had ended is left, so that live ones keep their turn."""
+        deadline = time.monotonic() + _COUNTING_SECONDS
+        for recording, manifest in sorted(among, key=lambda pair: self._counts[pair[0].id].at):
+            count = self._counts[recording.id]
+            is_final = manifest.ending is not None and count.manifest == manifest
+            if time.monotonic() < deadline and (again or not is_final):
+                with contextlib.suppress(InputError, FileNotFoundError):  # its own page gives the cause
+                    _count(recording, manifest, count)
+
+    def _row(self, recording: Recording, manifest: Manifest) -> dict[str, Any]:
+        return self._described(recording, manifest) | self._counts[recording.id].figures
 
     def _described(self, recording: Recording, manifest: Manifest) -> dict[str, Any]:
         ending, read_at, names = self._names.get(recording.id, (None, -math.inf, []))
         if ending != manifest.ending or (time.monotonic() - read_at > _NAMES_SECONDS and not (ending and names)):
             names = network_names(recording)
             self._names[recording.id] = manifest.ending, time.monotonic(), names
-        return described(recording.id, manifest) | {"network_names": names}
+        return described(recording.id, manifest) | {
+            "network_names": names,
+            "paused": is_paused(recording, manifest.state),
+        }
 
 
 def frozen(name: str, selection: Selection) -> dict[str, Any]:
@@ -84,16 +113,17 @@ def frozen(name: str, selection: Selection) -> dict[str, Any]:
 
 def _matches(q: str, row: dict[str, Any]) -> bool:
     tags = (f"{key}={value}" for key, value in row["tags"].items())
+    state = row["state"] + " paused" * row["paused"]
     text = " ".join(
-        [row["id"], row["state"], row["host"] or "", row["process"], row["software"], *row["network_names"], *tags]
+        [row["id"], state, row["host"] or "", row["process"], row["software"], *row["network_names"], *tags]
     ).lower()
     return all(word in text for word in q.lower().split())
 
 
-def _count(recording: Recording, count: _Count) -> None:
+def _count(recording: Recording, manifest: Manifest, count: _Count) -> None:
     if (now := time.monotonic()) - count.at < _FRESH_SECONDS:
         return
-    count.at = now
+    count.at, count.manifest = now, manifest
     if (version := version_of(recording)) != count.version:
         with open_snapshot(recording) as snapshot:
             count.version, count.figures = version, counted([snapshot])

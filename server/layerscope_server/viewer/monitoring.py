@@ -54,6 +54,10 @@ class Monitoring:
     def update(self, figures: dict[str, Any]) -> None:
         self._figures, self._heard_at = figures, time.monotonic()
 
+    def is_silent(self) -> bool:
+        """Whether the collector has stopped publishing, and so perhaps recording."""
+        return time.monotonic() - self._heard_at > _STALE_SECONDS
+
     def collect(self) -> Iterator[Metric]:
         figures = self._figures
         for name, figure, text in _GAUGES:
@@ -67,7 +71,7 @@ class Monitoring:
             yield family
 
     async def _health(self, _: Request) -> Response:
-        if not self._figures or time.monotonic() - self._heard_at > _STALE_SECONDS:
+        if not self._figures or self.is_silent():
             return PlainTextResponse("the collector does not answer\n", 503)
         if self._figures["store_failing"]:
             return PlainTextResponse("the store cannot be written\n", 503)

@@ -85,6 +85,9 @@ class Numbering:
     def runs(self, network: int) -> list[Run]:
         return self._runs.get(network, [])
 
+    def every_run(self) -> list[Run]:
+        return [run for runs in self._runs.values() for run in runs]
+
     def count(self, network: int) -> int:
         return sum(len(run.series.ids) for run in self.runs(network))
 

@@ -22,11 +22,12 @@ from layerscope_server.query.work import attributes_of
 from layerscope_server.report.compute import report_of
 from layerscope_server.report.model import Network, Report, Share, ranking
 from layerscope_server.report.outline import describe_coverage
-from layerscope_server.viewer import charts, tracks, trees, work_answers
+from layerscope_server.viewer import charts, sampling, tracks, trees, work_answers
 from layerscope_server.viewer.descriptions import Json, listed
 from layerscope_server.viewer.messages import MERGED
 from layerscope_server.viewer.numbering import Numbering, Period, Run
 from layerscope_server.viewer.page_json import LIST_BYTES, MOST_BYTES, PAGE_BYTES, encode, fitting, page
+from layerscope_server.viewer.span_names import SpanNames
 
 _T = TypeVar("_T")
 Where = tuple[Condition, ...]
@@ -167,13 +168,28 @@ class Pages:
         with self._querying:
             return {"series": charts.counter_series(self._tracks_of(0).database, window, ids)}
 
+    def sampled(self) -> Json:
+        with self._querying:
+            return sampling.as_sampled(self._only_tracks().database, self._period.origin + self._period.length)
+
     def timeline(self, start_ns: int = 0, end_ns: int | None = None, columns: int = 1000) -> Json:
         window = self._window(start_ns, end_ns, columns)
         return self._within_bounds(functools.partial(self._only_tracks().in_window, window))
 
-    def find(self, q: str, time_ns: int = -1, backwards: bool = False) -> Json:
+    def find(
+        self, q: str, time_ns: int = -1, backwards: bool = False, after: int | None = None, wrap: bool = False
+    ) -> Json:
+        """`after` is the id of a span that starts at `time_ns`. With it, others that start then are found too."""
         with self._querying:
-            return {"span": self._only_tracks().nearest(q, time_ns, backwards)}
+            searched = self._only_tracks()
+            matches = searched.names.matching(q, self._numbering().every_run())
+            span = searched.nearest(matches, backwards, (time_ns, after))
+            from_the_end = searched.nearest(matches, backwards, None) if wrap and not span else None
+        return {"span": span or from_the_end, "wrapped": bool(from_the_end)}
+
+    def span(self, id: int) -> Json:
+        with self._querying:
+            return {"span": self._only_tracks().with_id(id)}
 
     def inference(
         self,
@@ -295,10 +311,19 @@ class Pages:
             if place not in self._tracks:
                 member = self._whole.members[place]
                 recording = self._stack.enter_context(open_recording(member.extent.snapshot, member.looseness))
+                names = SpanNames(member, self._once("titles", None, self._titles))
                 self._tracks[place] = tracks.Tracks(
-                    recording, member, lambda ids: self._numbering().numbers_of(place, ids)
+                    recording, member, names, lambda ids: self._numbering().numbers_of(place, ids)
                 )
             return self._tracks[place]
+
+    def _titles(self) -> dict[int, str]:
+        """The layers' names as the tables have them. That takes a report, so only if some name is there twice."""
+        declared = (each.common.layers for each in self._whole.cohorts[0].networks.values())
+        if all(len({layer.name for layer in layers}) == len(layers) for layers in declared):
+            return {}
+        report, _, _ = self._of_network(None, "layer", self._asked(0, ()), self.percentiles)
+        return {id_: title for network in report.networks for id_, title in network.titles().items()}
 
     def _window(self, start_ns: int, end_ns: int | None, columns: int) -> charts.Window:
         origin, length = self._period

@@ -1,7 +1,7 @@
 """The viewer over HTTP: its files, and its API. Nothing here loads DuckDB or reads a recording."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -19,7 +19,7 @@ _STATIC = Path(__file__).with_name("static")
 _MOST_BODY_BYTES = 1 << 16
 
 
-def viewer(asker: Asker, token: str | None) -> ASGIApp:
+def viewer(asker: Asker, token: str | None, collector_is_silent: Callable[[], bool]) -> ASGIApp:
     async def index(_: Request) -> Response:
         if not token:
             asker.prepare()  # while the browser loads the rest
@@ -29,7 +29,10 @@ def viewer(asker: Asker, token: str | None) -> ASGIApp:
         name, recording = request.path_params.get("name", "about"), request.path_params.get("recording")
         if name == "control":
             return refusal(405, "control takes POST")
-        return _response(await asker.ask(Question(name, recording, dict(request.query_params))))
+        response = _response(await asker.ask(Question(name, recording, dict(request.query_params))))
+        if collector_is_silent():  # its recordings still count as live, since it holds their locks
+            response.headers["Layerscope-Collector"] = "silent"
+        return response
 
     async def control(request: Request) -> Response:
         body = b""

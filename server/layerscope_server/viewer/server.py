@@ -11,7 +11,7 @@ import hypercorn
 import hypercorn.trio
 import trio
 from starlette.applications import Starlette
-from starlette.routing import BaseRoute, Mount
+from starlette.routing import Mount
 
 from layerscope_server.child import child_process
 from layerscope_server.logs import log
@@ -26,7 +26,7 @@ async def serve_viewer(
     descriptors: Sequence[int],
     token: str | None,
     until: Callable[[], Awaitable[None]],
-    routes: Sequence[BaseRoute] = (),
+    monitoring: Monitoring | None = None,
     *,
     eager: bool = False,
 ) -> None:
@@ -43,7 +43,8 @@ async def serve_viewer(
         asker = Asker(source, nursery)
         if eager:
             asker.prepare()
-        application: Any = Starlette(routes=[*routes, Mount("", viewer(asker, token))])
+        routes, is_silent = (monitoring.routes, monitoring.is_silent) if monitoring else ([], lambda: False)
+        application: Any = Starlette(routes=[*routes, Mount("", viewer(asker, token, is_silent))])
         await hypercorn.trio.serve(application, config, shutdown_trigger=until)
         nursery.cancel_scope.cancel()
 
@@ -56,7 +57,7 @@ async def serve(settings: dict[str, Any], lines: "queue.SimpleQueue[str | None]"
             monitoring.update(json.loads(line))
 
     store = Store(Path(settings["store"]))
-    await serve_viewer(store, settings["descriptors"], settings["token"], follow_the_collector, monitoring.routes)
+    await serve_viewer(store, settings["descriptors"], settings["token"], follow_the_collector, monitoring)
 
 
 if __name__ == "__main__":

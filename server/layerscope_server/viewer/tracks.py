@@ -12,9 +12,11 @@ import numpy as np
 from layerscope_server.query.durations import Array
 from layerscope_server.query.measurements import Member
 from layerscope_server.query.recording import OpenRecording
+from layerscope_server.query.views import EXECUTION, INFERENCE, LOAD, NAMED
 from layerscope_server.timeline.codes import SpanKind
 from layerscope_server.viewer.charts import Window
 from layerscope_server.viewer.numbering import Period
+from layerscope_server.viewer.span_names import Matches, SpanNames
 
 MOST_SPANS = 3000
 _MOST_TRACKS = 48
@@ -69,10 +71,20 @@ _BUSY = """
            sum(weight) AS whole
     FROM edges GROUP BY ALL
 """
-_NEAREST = """
-    SELECT start_ns - $origin AS start_ns, duration_ns FROM spans
-    WHERE layer IN (SELECT unnest($layers::BIGINT[])) AND start_ns {beyond} $time ORDER BY start_ns {order} LIMIT 1
+_ONE_SPAN = f"""
+    SELECT s.* REPLACE (labels.text AS task)
+    FROM ({_OF_A_SPAN} WHERE {{wanted}} ORDER BY start_ns {{order}}, id {{order}} LIMIT 1) s
+    LEFT JOIN labels ON labels.id = s.task
 """
+# By the fields of `Matches`.
+_MATCHING = {
+    "layers": "layer IN (SELECT unnest($layers::BIGINT[]))",
+    "unknown_layers": f"$unknown_layers AND kind IN ({EXECUTION}, {NAMED}) AND layer NOT IN (SELECT id FROM layers)",
+    "loads_of": f"kind = {LOAD} AND network IN (SELECT unnest($loads_of::BIGINT[]))",
+    "inferences_of": f"kind = {INFERENCE} AND network IN (SELECT unnest($inferences_of::BIGINT[]))",
+    "inferences": "id IN (SELECT unnest($inferences::BIGINT[]))",
+}
+_BEYOND = "start_ns {sign}= $time AND (start_ns {sign} $time OR id {sign} $after::BIGINT)"
 _KINDS = {kind.value: kind.name.lower() for kind in SpanKind}
 
 
@@ -80,14 +92,17 @@ class Tracks:
     """Of one recording. `numbers_of` gives the network and the number of the inferences with some ids."""
 
     def __init__(
-        self, recording: OpenRecording, member: Member, numbers_of: Callable[[Array], dict[int, tuple[int, int]]]
+        self,
+        recording: OpenRecording,
+        member: Member,
+        names: SpanNames,
+        numbers_of: Callable[[Array], dict[int, tuple[int, int]]],
     ) -> None:
         self.database, self._period, self._numbers_of = recording.database, Period.of(member), numbers_of
         self._large, self._live = recording.snapshot.spans > _SMALL, recording.snapshot.live
         self._grain = self._period.length // (_GRAINS if self._large else 1) + 1
         self._made: set[str] = set()
-        self._names = {id_: layer.name or "" for id_, layer in recording.definitions.layers.items()}
-        self._network_names = {own: common.name for own, common in member.ids.networks.items()}
+        self.names = names
 
     def in_window(self, window: Window, most: int) -> dict[str, Any]:
         window = window._replace(columns=min(window.columns, _MOST_COLUMNS))
@@ -105,12 +120,27 @@ class Tracks:
         self.database.rows(_OF_AN_INFERENCE, id=id_)
         return self._draw(Window(start_ns, start_ns, start_ns + max(1, duration_ns), _MOST_COLUMNS), most)
 
-    def nearest(self, text: str, time: int, backwards: bool) -> dict[str, Any] | None:
-        """The next span after `time`, or before it, whose name contains `text`."""
-        layers = [layer for layer, name in self._names.items() if text.lower() in name.lower()]
-        query = _NEAREST.format(beyond="<" if backwards else ">", order="DESC" if backwards else "ASC")
-        origin = self._period.origin
-        return next(iter(self.database.rows(query, layers=layers, time=origin + time, origin=origin)), None)
+    def nearest(
+        self, matches: Matches, backwards: bool, beyond: tuple[int, int | None] | None
+    ) -> dict[str, Any] | None:
+        """The first or last match, in order of start and then of id: of all, or of those `beyond` a time and an id."""
+        values: dict[str, object] = {name: value for name, value in matches._asdict().items() if value}
+        if not values:
+            return None
+        wanted = " OR ".join(_MATCHING[name] for name in values)
+        if beyond:
+            wanted = f"({wanted}) AND {_BEYOND.format(sign='<' if backwards else '>')}"
+            values |= {"time": self._period.origin + beyond[0], "after": beyond[1]}
+        return self._one(wanted, "DESC" if backwards else "ASC", values)
+
+    def with_id(self, id_: int) -> dict[str, Any] | None:
+        return self._one("id = $id", "ASC", {"id": id_})
+
+    def _one(self, wanted: str, order: str, values: dict[str, object]) -> dict[str, Any] | None:
+        for row in self.database.rows(_ONE_SPAN.format(wanted=wanted, order=order), **values):
+            numbered = self._numbers_of(np.array([row["inference"]])).get(row["inference"])
+            return self._span(row | {"numbered": numbered}, self._period.origin)
+        return None
 
     def _make(self, table: str, **values: int) -> None:
         if table not in self._made:
@@ -133,7 +163,7 @@ class Tracks:
         tracks = []
         for total in sorted(totals[:_MOST_TRACKS], key=lambda row: (row["thread"], row["device_time"])):
             key = total["thread"], total["device_time"]
-            drawn = [self._span(row, lane, window.origin) for row, lane in _in_lanes(spans[key])]
+            drawn = [self._span(row, window.origin) | {"lane": lane} for row, lane in _in_lanes(spans[key])]
             tracks.append(
                 {
                     "thread": str(total["thread"]),
@@ -150,16 +180,14 @@ class Tracks:
             "more_tracks": len(totals) - len(tracks),
         }
 
-    def _span(self, row: dict[str, Any], lane: int, origin: int) -> dict[str, Any]:
-        network = self._network_names.get(row["network"], "unknown network")
-        otherwise = {SpanKind.INFERENCE: network, SpanKind.LOAD: f"loading {network}"}.get(row["kind"], "unknown layer")
+    def _span(self, row: dict[str, Any], origin: int) -> dict[str, Any]:
         span = {
-            "name": self._names.get(row["layer"], otherwise),
+            "id": row["id"],
+            **self.names.of(row["kind"], row["network"], row["layer"]),
             "kind": _KINDS[row["kind"]],
             "start_ns": row["start_ns"] - origin,
             "duration_ns": row["duration_ns"],
             "self_ns": row["self_ns"],
-            "lane": lane,
         }
         where = dict(zip(("network", "number"), row["numbered"], strict=True)) if row["numbered"] else {}
         return span | where | {name: row[name] for name in ("task", "failed") if row[name]}

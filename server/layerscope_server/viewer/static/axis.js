@@ -1,11 +1,10 @@
 // The stretch of time that charts show, and the gestures that change it.
 
 import { h } from "./dom.js";
-import { remember, setting } from "./route.js";
+import { rememberer, setting } from "./route.js";
 
 const NARROWEST_NS = 100;
 const DRAG_PIXELS = 4;
-const SETTLE_MS = 150;
 
 /** @typedef {ReturnType<Axis["scale"]>} Scale */
 
@@ -22,21 +21,25 @@ export class Axis {
     this.end = length;
   }
 
-  /** One that starts as the URL says, and keeps it up to date. @param {import("./context.js").Context} context */
-  static inUrl(context) {
+  /**
+   * One over the whole recording, which starts as the URL says and keeps it up to date.
+   * @param {import("./context.js").Context} context @param {Query} whole is how the URL says that all is in view
+   */
+  static inUrl(context, whole = {}) {
     const axis = new Axis(context.about.length_ns);
-    const [start, end] = [parseInt(setting("start")), parseInt(setting("end"))];
-    if (start < end) axis.show(start, end);
-    /** @type {number | undefined} */
-    let timer;
-    const note = () => remember(axis.whole ? { start: null, end: null } : { start: axis.start, end: axis.end });
-    axis.listen(() => {
-      clearTimeout(timer); // browsers limit how often the URL may change
-      timer = setTimeout(note, SETTLE_MS);
-    });
-    context.signal.addEventListener("abort", () => clearTimeout(timer));
+    axis.keepInUrl(context.signal, "start", "end", whole);
     context.follow(() => axis.grow(context.about.length_ns));
     return axis;
+  }
+
+  /** @param {AbortSignal} signal @param {string} from @param {string} to are the ends' names @param {Query} whole */
+  keepInUrl(signal, from, to, whole = {}) {
+    const [start, end] = [parseInt(setting(from)), parseInt(setting(to))];
+    if (start < end) this.show(start, end);
+    const note = rememberer(signal);
+    this.listen(() =>
+      note(this.whole ? { [from]: null, [to]: null, ...whole } : { [from]: this.start, [to]: this.end }),
+    );
   }
 
   get whole() {

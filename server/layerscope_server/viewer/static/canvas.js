@@ -16,7 +16,7 @@ export class Canvas {
 
   /** @param {AbortSignal} signal @param {string} label @param {(pen: CanvasRenderingContext2D) => void} draw */
   constructor(signal, label, draw) {
-    this.element = h("canvas", { role: "img", "aria-label": label });
+    this.element = h("canvas", { role: "img", "aria-label": label, "data-key": label });
     this.#draw = draw;
     const observer = new ResizeObserver(() => this.redraw());
     observer.observe(this.element);

@@ -4,6 +4,13 @@ import { embedded, get, getAll } from "./api.js";
 import { Feed } from "./feed.js";
 import { current, lasting, link, setting } from "./route.js";
 
+/** The one that the URL names, or else the first that ran. @param {About} about @returns {string | undefined} */
+export function networkShown({ networks }) {
+  const wanted = setting("network");
+  const found = networks.find(({ id }) => id === wanted) ?? networks.find(({ name }) => name === wanted);
+  return found?.id ?? (wanted || networks[0]?.id);
+}
+
 export class Context {
   /** @type {((ended: boolean) => void)[]} */
   #followers = [];
@@ -14,11 +21,7 @@ export class Context {
     this.about = about;
     this.signal = signal;
     this.warmup = embedded ? embedded.warmup : Math.max(0, parseInt(setting("warmup")) || 0);
-    const wanted = setting("network");
-    const { networks } = about;
-    const found = networks.find(({ id }) => id === wanted) ?? networks.find(({ name }) => name === wanted);
-    /** @type {string | undefined} */
-    this.network = found?.id ?? (wanted || networks[0]?.id);
+    this.network = networkShown(about);
   }
 
   /** Which inferences the page is about, as parameters of the API. */

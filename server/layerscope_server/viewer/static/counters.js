@@ -2,6 +2,7 @@
 
 import { embedded } from "./api.js";
 import { steer } from "./axis.js";
+import { strokeBrokenLine } from "./broken_line.js";
 import { Canvas, LEFT, RIGHT, clipped, colour, drawTimeGrid, shortened } from "./canvas.js";
 import { h } from "./dom.js";
 import { amount, count, moment } from "./format.js";
@@ -151,9 +152,8 @@ export class Counters {
       pen.fillText(points.length ? shortRange : "no samples", LEFT + scale.width + 12, top + STRIP / 2, RIGHT - 16);
       clipped(pen, scale, () => {
         pen.fillStyle = pen.strokeStyle = colour("counter");
-        pen.beginPath();
-        for (const [time, , mean] of points) pen.lineTo(scale.x(time), y(mean));
-        pen.stroke();
+        const line = points.map(([time, , mean]) => ({ x: scale.x(time), y: y(mean) }));
+        strokeBrokenLine(pen, line);
         pen.globalAlpha = 0.45;
         for (const [time, min, , max] of points) pen.fillRect(scale.x(time) - 1, y(max) - 1, 2, y(min) - y(max) + 2);
       });

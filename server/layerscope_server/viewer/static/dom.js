@@ -1,19 +1,46 @@
 // Builds elements. Strings only ever become text nodes, so no name is read as markup.
 
+import { keepingFocus } from "./focus.js";
+
 /** @typedef {Node | string | null | undefined | false} Child */
 /** @typedef {Record<string, string | number | boolean | null | undefined | ((event: any) => unknown)>} Attributes */
+/** @typedef {Record<string, (event: any) => unknown>} Listeners */
+
+/** Kept beside the elements, so that patch.js can replace them. @type {WeakMap<EventTarget, Listeners>} */
+const listeners = new WeakMap();
+
+/** @param {Event} event */
+const pass = (event) => event.currentTarget && listenersOf(event.currentTarget)[event.type]?.(event);
+
+/** @param {EventTarget} element */
+export const listenersOf = (element) => listeners.get(element) ?? {};
+
+/** These take the place of those that it had. @param {Element} element @param {Listeners} wanted */
+export function listen(element, wanted) {
+  const names = Object.keys(wanted);
+  for (const name of names) element.addEventListener(name, pass);
+  if (names.length) listeners.set(element, wanted);
+  else listeners.delete(element);
+}
+
+/** @param {Child[]} children */
+export const nodesOf = (children) =>
+  children.flatMap((child) => (!child ? [] : child instanceof Node ? child : new Text(child)));
 
 /**
  * @template {HTMLElement | SVGElement} E
  * @param {E} element @param {Attributes} attributes @param {Child[]} children
  */
 function build(element, attributes, children) {
+  /** @type {Listeners} */
+  const own = {};
   for (const [name, value] of Object.entries(attributes)) {
-    if (typeof value === "function") element.addEventListener(name.slice("on".length), value);
+    if (typeof value === "function") own[name.slice("on".length)] = value;
     else if (name.startsWith("--")) element.style.setProperty(name, String(value));
     else if (value !== false && value != null) element.setAttribute(name, value === true ? "" : String(value));
   }
-  fill(element, ...children);
+  listen(element, own);
+  element.append(...nodesOf(children));
   return element;
 }
 
@@ -38,8 +65,5 @@ export function svg(tag, attributes = {}, ...children) {
  * @param {Element} element @param {Child[]} children
  */
 export function fill(element, ...children) {
-  const key = element.contains(document.activeElement) && document.activeElement?.getAttribute("data-key");
-  element.replaceChildren(.../** @type {(Node | string)[]} */ (children.filter(Boolean)));
-  const heir = key && element.querySelector(`[data-key="${CSS.escape(key)}"]`);
-  if (heir instanceof HTMLElement || heir instanceof SVGElement) heir.focus({ preventScroll: true });
+  keepingFocus(element, () => element.replaceChildren(...nodesOf(children)));
 }

@@ -1,10 +1,13 @@
 // Keeps a part of a page up to date, and shows when it is loading or has failed.
 
-import { ApiError } from "./api.js";
+import { ApiError, AwayError } from "./api.js";
 import { fill, h } from "./dom.js";
+import { note } from "./health.js";
+import { patch } from "./patch.js";
 import { button, notice } from "./widgets.js";
 
 const POLL_MS = 600;
+const RETRY_MS = 2000;
 
 /** @param {number} ms */
 const sleep = (ms) => new Promise((wake) => setTimeout(wake, ms));
@@ -27,6 +30,7 @@ export class Feed {
   status = h("div", { class: "status" }, h("p", { class: "loading", role: "status" }, "Loading…"));
   #running = false;
   #wanted = false;
+  #failed = false;
   #restUntil = 0;
   #shown = "";
   #signal;
@@ -38,6 +42,7 @@ export class Feed {
     this.#signal = signal;
     this.#load = load;
     this.#show = show;
+    addEventListener("retry", () => this.#failed && this.refresh(), { signal });
     queueMicrotask(() => this.refresh());
   }
 
@@ -64,8 +69,10 @@ export class Feed {
 
   /** Refreshes for as long as `wanted` says so and the tab can be seen. @param {() => boolean} wanted */
   async poll(wanted) {
+    this.#signal.addEventListener("abort", () => note("failing", false));
     for (await sleep(POLL_MS); !this.#signal.aborted; await sleep(POLL_MS)) {
       if (wanted() && !document.hidden) await this.refreshGently();
+      if (!this.#signal.aborted) note("failing", this.#failed);
     }
   }
 
@@ -75,21 +82,26 @@ export class Feed {
       const answer = await this.#load();
       await released;
       if (this.#signal.aborted) return;
+      this.#failed = false;
       fill(this.status);
       const text = JSON.stringify(answer);
       if (text !== this.#shown) this.#show(answer);
       this.#shown = text;
     } catch (error) {
       if (!(error instanceof ApiError)) throw error;
-      fill(
-        this.status,
-        notice(
-          "error",
-          `${error.message.replace(/^(?!layerscope)./, (first) => first.toUpperCase())} `,
-          button("Try again", () => this.refresh()),
-        ),
-      );
+      this.#fail(error);
     }
     this.#restUntil = 2 * performance.now() - began;
+  }
+
+  /** @param {ApiError} error */
+  #fail(error) {
+    // The server may just be stopping, or have lost its query process. More tries could each cost it another.
+    if (error.status >= 500 && !this.#failed) setTimeout(() => this.#failed && this.refresh(), RETRY_MS);
+    this.#failed = true;
+    if (error instanceof AwayError) return fill(this.status);
+    const text = error.message.replace(/^(?!layerscope)./, (first) => first.toUpperCase());
+    const again = button("Try again", () => dispatchEvent(new Event("retry")));
+    patch(this.status, notice("error", `${text} `, again));
   }
 }

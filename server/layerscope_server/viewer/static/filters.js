@@ -9,13 +9,15 @@ import { button, dialog } from "./widgets.js";
 /** @typedef {import("./context.js").Context} Context */
 
 /** @param {string[]} conditions */
-export const narrowTo = (conditions) => go(changed({ where: [...new Set(conditions)].join("\n"), number: null }));
+export const narrowTo = (conditions) =>
+  go(changed({ where: [...new Set(conditions)].join("\n"), number: null, from: null, to: null, span: null }));
 
 /** @param {string} label @param {string} placeholder @param {(text: string) => unknown} submit */
 function field(label, placeholder, submit) {
-  const input = h("input", { type: "text", placeholder, "aria-label": label, "data-key": label, class: "condition" });
-  input.onkeydown = (event) => void (event.key === "Enter" && input.value.trim() && submit(input.value.trim()));
-  return input;
+  /** @param {{key: string, currentTarget: HTMLInputElement}} event */
+  const onkeydown = ({ key, currentTarget: { value } }) => key === "Enter" && value.trim() && submit(value.trim());
+  const about = { type: "text", placeholder, "aria-label": label, "data-key": label, class: "condition" };
+  return h("input", { ...about, onkeydown });
 }
 
 /** Each condition is a button that takes it away. @param {Context} context */

@@ -4,6 +4,7 @@ import { steer } from "./axis.js";
 import { Canvas, LEFT, clipped, colour, drawTimeGrid, shortened } from "./canvas.js";
 import { h } from "./dom.js";
 import { count, duration, plural } from "./format.js";
+import { describe, labelOf, titleOf } from "./span_names.js";
 import { hideTip, showTip } from "./widgets.js";
 
 const RULER = 24;
@@ -16,28 +17,17 @@ export const MARGIN = 24;
 /** The same name has the same colour everywhere. @param {string} name */
 const hue = (name) => [...name].reduce((sum, letter) => (sum * 31 + letter.charCodeAt(0)) % 65521, 7) % HUES;
 
-/** @param {Span} span */
-export function describe(span) {
-  const self = span.self_ns === span.duration_ns ? "" : `, of which ${duration(span.self_ns)} is self time`;
-  return [
-    duration(span.duration_ns) + self,
-    span.number && `Inference ${count(span.number)}`,
-    span.task && `Task ${span.task}`,
-    span.failed && "Failed",
-  ].filter((line) => typeof line === "string");
-}
-
 export class Flame {
-  /** Spans whose name lacks this are dimmed. */
-  highlight = "";
+  /** The other spans are dimmed. @type {(span: Span) => boolean} */
+  highlights = () => true;
   /** @type {Span | undefined} */
   selected;
   /** @type {Timeline | null} */
   #timeline = null;
   /** @type {{track: Track, top: number, strip: number, bottom: number}[]} */
   #rows = [];
-  /** @type {Pick<Span, "start_ns" | "duration_ns"> | null} */
-  #sought = null;
+  /** Whether to scroll to the selected span, once it is among those shown. */
+  #seeking = false;
   #axis;
   #pick;
 
@@ -63,7 +53,7 @@ export class Flame {
     canvas.addEventListener("dblclick", (event) => this.#fit(this.#at(event)));
     canvas.addEventListener("keydown", ({ key }) => {
       if (key === "f") this.#fit(this.selected);
-      if (key === "[" || key === "]") pick(this.#neighbour(key === "]" ? 1 : -1));
+      if (key === "[" || key === "]") this.seek(this.#neighbour(key === "]" ? 1 : -1));
     });
   }
 
@@ -85,19 +75,24 @@ export class Flame {
     });
     this.canvas.height = top;
     this.canvas.redraw();
-    this.seek(this.#sought);
+    if (this.#seeking) this.#scrollToSelected();
   }
 
-  /**
-   * Selects a span, as soon as it is among those shown.
-   * @param {Pick<Span, "start_ns" | "duration_ns"> | null} sought
-   */
-  seek(sought) {
-    const same = (/** @type {Span} */ span) =>
-      span.start_ns === sought?.start_ns && span.duration_ns === sought.duration_ns;
-    const found = this.#rows.flatMap((row) => row.track.spans).findLast(same);
-    this.#sought = found ? null : sought;
-    if (found) this.#pick(found);
+  /** Selects a span, which need not be among those shown yet. @param {Span | undefined} span */
+  seek(span) {
+    this.#pick(span);
+    this.#scrollToSelected();
+  }
+
+  #scrollToSelected() {
+    this.#seeking = Boolean(this.selected);
+    for (const { track, top } of this.#rows) {
+      const span = track.spans.find((span) => this.#isSelected(span));
+      if (!span) continue;
+      const [y, { scrollTop, clientHeight }] = [top + GAP + span.lane * LANE, this.element];
+      if (y < scrollTop || y + LANE > scrollTop + clientHeight) this.element.scrollTop = y - clientHeight / 2;
+      this.#seeking = false;
+    }
   }
 
   /** @param {Span | undefined} span */
@@ -106,10 +101,8 @@ export class Flame {
   }
 
   /** @param {Span} span */
-  #isSelected({ start_ns, duration_ns, name }) {
-    return (
-      this.selected?.start_ns === start_ns && this.selected.duration_ns === duration_ns && this.selected.name === name
-    );
+  #isSelected({ id }) {
+    return this.selected?.id === id;
   }
 
   /** @param {number} step */
@@ -133,7 +126,7 @@ export class Flame {
     const span = this.#at(event);
     const row = this.#rows.find(({ strip, bottom }) => strip <= event.offsetY && event.offsetY < bottom - GAP);
     if (event.buttons) hideTip();
-    else if (span) showTip(event, span.name, ...describe(span));
+    else if (span) showTip(event, titleOf(span), ...describe(span));
     else if (row)
       showTip(
         event,
@@ -183,9 +176,9 @@ export class Flame {
     }
   }
 
-  /** @param {CanvasRenderingContext2D} pen @param {Span[]} spans @param {number} top */
+  /** @param {CanvasRenderingContext2D} pen @param {Track["spans"]} spans @param {number} top */
   #drawSpans(pen, spans, top) {
-    const [scale, wanted] = [this.scale, this.highlight.toLowerCase()];
+    const { scale } = this;
     const hues = Array.from({ length: HUES }, (_, number) => colour(`span-${number}`));
     const [text, inference, bad, sliver] = ["text", "span-inference", "bad", "bar"].map(colour);
     for (const span of spans) {
@@ -193,7 +186,7 @@ export class Flame {
       const width = Math.min(scale.x(span.start_ns + span.duration_ns), LEFT + scale.width + 4) - left;
       if (width < 0) continue;
       const y = top + span.lane * LANE;
-      pen.globalAlpha = span.name.toLowerCase().includes(wanted) ? 1 : 0.22;
+      pen.globalAlpha = this.highlights(span) ? 1 : 0.22;
       pen.fillStyle = width < 1 ? sliver : span.kind === "inference" ? inference : hues[hue(span.name)];
       pen.fillRect(left, y, Math.max(1, width - (width > 3 ? 1 : 0)), LANE - 1);
       pen.fillStyle = bad;
@@ -201,7 +194,7 @@ export class Flame {
       pen.fillStyle = pen.strokeStyle = text;
       if (this.#isSelected(span)) pen.strokeRect(left, y, Math.max(1, width - 1), LANE - 1);
       if (width < 30) continue;
-      const name = span.kind === "inference" && span.number ? `${span.name} #${span.number}` : span.name;
+      const name = labelOf(span);
       const full = `${name}  ${duration(span.duration_ns)}`;
       pen.fillText(
         pen.measureText(full).width < width - 10 ? full : shortened(pen, name, width - 10),

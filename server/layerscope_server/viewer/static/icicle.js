@@ -1,7 +1,8 @@
 // The tree as an icicle: each block is as wide as its total time, and lies under the one that holds it.
 
-import { fill, h } from "./dom.js";
+import { h } from "./dom.js";
 import { duration, percent } from "./format.js";
+import { patch } from "./patch.js";
 import { remember, setting } from "./route.js";
 import { ancestors, isMatch, title } from "./tree.js";
 import { hideTip, showTip } from "./widgets.js";
@@ -52,7 +53,7 @@ export class Icicle {
     place(tops, 0, around.length, 0);
     const entry = this.#cells.find(({ block }) => block.key === setting("layer")) ?? this.#cells[0];
     this.element.style.setProperty("--levels", String(1 + Math.max(-1, ...this.#cells.map(({ level }) => level))));
-    fill(this.element, ...this.#cells.map((cell) => this.#button(cell, cell === entry, root)));
+    patch(this.element, ...this.#cells.map((cell) => this.#button(cell, cell === entry, root)));
   }
 
   /** @param {Cell} cell @param {boolean} isEntry @param {Block | undefined} root */

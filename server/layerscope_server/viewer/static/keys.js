@@ -7,7 +7,8 @@ import { dialog } from "./widgets.js";
 const KEYS = [
   ["1 … 5", "The pages of a recording"],
   ["r", "The list of recordings"],
-  ["/", "Search or filter. Enter finds the next match"],
+  ["/", "Search or filter. Enter goes to the next match"],
+  ["Esc", "End the search"],
   ["j k ↓ ↑", "Move through a table. Enter opens a row"],
   ["← →", "Close or open a block, in a tree or the graph"],
   ["w s", "Zoom the chart that has the focus"],

@@ -1,6 +1,7 @@
 // Latency over time, with its histogram turned on its side to share the vertical axis.
 
 import { steer } from "./axis.js";
+import { strokeBrokenLine } from "./broken_line.js";
 import { Canvas, LEFT, RIGHT, clipped, colour, drawTimeGrid, ticks } from "./canvas.js";
 import { h } from "./dom.js";
 import { count, duration, moment, plural } from "./format.js";
@@ -138,9 +139,10 @@ export class LatencyChart {
     for (const point of points)
       pen.fillRect(x(point.start_ns) - 0.5, y(point.max_ns), 1, y(point.min_ns) - y(point.max_ns));
     pen.strokeStyle = merged ? accent : colour("accent-soft");
-    pen.beginPath();
-    for (const point of points) pen.lineTo(x(point.start_ns), y(point.p50_ns));
-    pen.stroke();
+    strokeBrokenLine(
+      pen,
+      points.map(({ start_ns, p50_ns, max_ns }) => ({ x: x(start_ns), y: y(p50_ns), until: x(start_ns + max_ns) })),
+    );
     const radius = merged ? 1.3 : points.length > 200 ? 1.8 : 2.8;
     for (const point of points) {
       const tail = point.max_ns >= latency.p99_ns && point.max_ns > latency.p50_ns;

@@ -39,6 +39,7 @@ export class LayerTable {
     this.#surroundings = surroundings;
     this.#table = new Table(this.#columns(TITLES[by]), {
       setting: "sort",
+      chosen: () => setting("layer"),
       key: (row) => row.id ?? row.name,
       open: (row) => select(row.id === setting("layer") ? null : (row.id ?? null)),
       below: (row) => isLayer(row) && row.id === setting("layer") && layerDetail(row, surroundings),

@@ -5,6 +5,7 @@ import { fill, h } from "./dom.js";
 import { count, duration, percent, plural } from "./format.js";
 import { Icicle } from "./icicle.js";
 import { LayerTable } from "./layer_table.js";
+import { patch } from "./patch.js";
 import { changed, go, remember, setting } from "./route.js";
 import { Tree, isMatch } from "./tree.js";
 import { TreeTable } from "./tree_table.js";
@@ -79,14 +80,14 @@ export function layersCard(context, axis) {
       q && `${plural(found.length, "row")}, with ${percent(share)} of the time`,
       known.cut > 0 && `${count(known.cut)} more are left out`,
     ];
-    fill(remarks, said.filter(Boolean).join("; "));
+    patch(remarks, said.filter(Boolean).join("; "));
     const table = asTree ? treeTable.element : ranking.element;
     if (!body.contains(table)) fill(body, table);
     treeTools.hidden = !asTree;
     const nothing = q
       ? !found.length && empty("No layer matches", "Try part of a name, an operator or a backend.")
       : !known.rows.length && empty("No layers were described");
-    fill(message, nothing);
+    patch(message, nothing);
   }
 
   const feed = context.feed(load, (answer) => {
@@ -107,7 +108,7 @@ export function layersCard(context, axis) {
     clearTimeout(timer);
     if (!axis.following) timer = setTimeout(() => feed.refresh(), SETTLE_MS);
   });
-  const fold = h("input", { type: "checkbox", checked: setting("fold") !== "0" });
+  const fold = h("input", { type: "checkbox", checked: setting("fold") !== "0", "data-key": "fold" });
   fold.onchange = () => go(changed({ fold: fold.checked ? null : 0, open: null, root: null, layer: null }));
   fill(
     treeTools,
@@ -120,7 +121,7 @@ export function layersCard(context, axis) {
     remarks,
     h("span", { class: "spacer" }),
     treeTools,
-    choice("Group", offered, view, (chosen) => go(changed({ by: chosen, sort: null }))),
+    choice("Group", offered, view, (chosen) => go(changed({ by: chosen, sort: null, rows: null }))),
     searchBox("Filter layers", setting("q"), (q) => set({ q })),
   ];
   return card("Layers", tools, icicle.element, body, message, feed.status);

@@ -2,6 +2,7 @@
 
 import { embedded, request } from "./api.js";
 import { fill, h, svg } from "./dom.js";
+import { healthNotice } from "./health.js";
 import { showKeys, start, switchTheme } from "./keys.js";
 import { recordingsPage } from "./page_recordings.js";
 import { recordingPage } from "./recording.js";
@@ -52,6 +53,7 @@ document.body.append(
     button("Theme", switchTheme),
     button("Keys", showKeys),
   ),
+  healthNotice,
   main,
 );
 addEventListener("hashchange", show);

@@ -5,6 +5,7 @@ import { fill, h } from "./dom.js";
 import { Feed } from "./feed.js";
 import { count, date, duration, matches, percent, processName, signed } from "./format.js";
 import { recordingList } from "./page_recordings.js";
+import { patch } from "./patch.js";
 import { changed, link, remember, setting } from "./route.js";
 import { Table, numbers } from "./table.js";
 import { card, chips, empty, figure, notice, searchBox } from "./widgets.js";
@@ -31,12 +32,13 @@ const verdict = (change) => toned(change, change.verdict.replaceAll("_", " "));
 export function comparePage(context) {
   const base = encodeURIComponent(setting("base"));
   if (!base) {
-    const none = empty(
-      "There is nothing to compare with",
-      "It takes a second recording in the same store. ",
-      h("code", {}, "layerscope import FILE"),
-      " adds one.",
-    );
+    const none = () =>
+      empty(
+        "There is nothing to compare with",
+        "It takes a second recording in the same store. ",
+        h("code", {}, "layerscope import FILE"),
+        " adds one.",
+      );
     return [
       recordingList(context.signal, {
         title: "Choose the base",
@@ -55,7 +57,11 @@ export function comparePage(context) {
   const other = new Feed(
     context.signal,
     () => get(`recordings/${base}`),
-    (about) => fill(sides, side("Base", about), "→", side("New", context.about)),
+    (/** @type {About} */ about) => {
+      if (base === "latest" || about.id.startsWith(base)) remember({ base: about.id });
+      fill(sides, side("Base", about), "→", side("New", context.about));
+      swap.href = link(encodeURIComponent(setting("base")), "compare", { base: context.id });
+    },
   );
   /** @type {Diff | null} */
   let diff = null;
@@ -66,7 +72,7 @@ export function comparePage(context) {
   const showRows = () => {
     const rows = diff?.rows.filter((row) => matches(setting("q"), row.title, row.op, row.verdict)) ?? [];
     table.show(rows);
-    fill(message, diff && !rows.length && empty(setting("q") ? "No layer matches" : "No layers to compare"));
+    patch(message, diff && !rows.length && empty(setting("q") ? "No layer matches" : "No layers to compare"));
   };
   const feed = context.feed(
     () =>
@@ -76,7 +82,7 @@ export function comparePage(context) {
       ),
     (/** @type {Diff} */ found) => {
       diff = found;
-      fill(
+      patch(
         answer,
         ...found.inferences.map((change) => whole(change, found)),
         h("div", { class: "prose" }, found.summary),
@@ -84,7 +90,7 @@ export function comparePage(context) {
       const cut =
         found.rows.length < found.total &&
         notice("note", `Only ${count(found.rows.length)} of ${count(found.total)} layers are shown.`);
-      fill(notes, found.loss && notice("loss", found.loss), cut, ...found.notes.map((note) => notice("note", note)));
+      patch(notes, found.loss && notice("loss", found.loss), cut, ...found.notes.map((note) => notice("note", note)));
       showRows();
     },
   );
@@ -92,9 +98,10 @@ export function comparePage(context) {
     remember({ q });
     showRows();
   });
+  const swap = h("a", { href: link(base, "compare", { base: context.id }), "data-key": "Swap" }, "Swap");
   const links = [
-    h("a", { href: link(base, "compare", { base: context.id }) }, "Swap"),
-    h("a", { href: changed({ base: null, q: null, sort: null }) }, "Choose another base"),
+    swap,
+    h("a", { href: changed({ base: null, q: null, sort: null, rows: null }) }, "Choose another base"),
   ];
   other.status.hidden = true; // the comparison fails for the same cause, and says so
   return [

@@ -4,6 +4,7 @@ import { fill, h } from "./dom.js";
 import { count, duration, percent, plural } from "./format.js";
 import { Graph } from "./graph.js";
 import { blockDetail } from "./layer_detail.js";
+import { patch } from "./patch.js";
 import { remember, setting } from "./route.js";
 import { Tree, isMatch, weight } from "./tree.js";
 import { button, card, empty, longName, searchBox } from "./widgets.js";
@@ -32,15 +33,15 @@ export function graphPage(context) {
 
   function refresh() {
     const [{ selected, layout }, q] = [graph, setting("q")];
-    fill(legend, layout && "Total time 0", layout && h("i"), layout && duration(graph.most));
+    patch(legend, layout && "Total time 0", layout && h("i"), layout && duration(graph.most));
     if (!selected || !layout) {
       const own = (/** @type {Block} */ node) => Math.max(node.self_ns, node.layer?.device_ns ?? 0);
       const found = matching().sort((a, b) => own(b) - own(a));
       const listed = list(q ? "Matches, by self time" : "Most self time", found, (node) => node.layer?.share ?? 0);
-      return fill(side, listed || (q && empty("No layer matches")));
+      return patch(side, listed || (q && empty("No layer matches")));
     }
     const feeding = selected.layer?.inputs.flatMap((id) => layout.byKey.get(id) ?? []) ?? [];
-    fill(
+    patch(
       side,
       h(
         "header",
@@ -74,7 +75,7 @@ export function graphPage(context) {
       const meaning = graph.layout?.flows
         ? ""
         : ". No connections are known, so the lines show the order that they ran in";
-      fill(caption, `${isCut ? "The slowest " : ""}${layers}${meaning}`);
+      patch(caption, `${isCut ? "The slowest " : ""}${layers}${meaning}`);
     },
   );
   context.feed(
@@ -84,15 +85,18 @@ export function graphPage(context) {
       refresh();
     },
   );
-  const search = searchBox("Find layers", setting("q"), (q) => {
-    remember({ q, layer: null });
+  /** @param {string} q */
+  function filter(q) {
+    remember(q ? { q, layer: null } : { q }); // what was found stays selected when the search ends
     graph.search();
     refresh();
-  });
-  search.addEventListener("keydown", ({ key }) => {
-    const found = key === "Enter" ? matching() : [];
+  }
+  /** @param {boolean} backwards */
+  function find(backwards) {
+    const found = backwards ? matching().reverse() : matching();
     if (found.length) graph.select(found[(found.findIndex((node) => node === graph.selected) + 1) % found.length]);
-  });
+  }
+  const search = searchBox("Find layers", setting("q"), filter, find);
   const tools = [
     caption,
     h("span", { class: "spacer" }),

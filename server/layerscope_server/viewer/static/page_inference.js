@@ -6,13 +6,16 @@ import { fill, h } from "./dom.js";
 import { Feed } from "./feed.js";
 import { Flame } from "./flame.js";
 import { count, duration, percent, signed } from "./format.js";
-import { changed, go, remember, setting } from "./route.js";
+import { patch } from "./patch.js";
+import { changed, go, remember, rememberer, setting } from "./route.js";
+import { caption, titleOf } from "./span_names.js";
 import { Table, numbers } from "./table.js";
 import { bar, button, card, choice, empty, figure, notice } from "./widgets.js";
 
 /** @typedef {import("./context.js").Context} Context */
 
 const SLOWEST = 10;
+const HINT = "Click a span, or step with [ and ], to see its name and to find it in both.";
 
 /** It does not follow a live recording: what has finished stays as it is. @param {Context} context */
 export function inferencePage(context) {
@@ -26,6 +29,8 @@ export function inferencePage(context) {
     h("div"),
   ];
   const [of, attributes] = [context.asked, h("div", { class: "attributes" })];
+  // At once, so that the keyboard can step on before the answers come.
+  if (parseInt(setting("number"))) fill(tools, ...pickers(context, parseInt(setting("number")), []));
   const feed = new Feed(
     context.signal,
     async () => {
@@ -35,7 +40,7 @@ export function inferencePage(context) {
       const slowest = [...latency.points].sort((a, b) => b.max_ns - a.max_ns).slice(0, SLOWEST);
       const number = parseInt(setting("number")) || slowest[0].number;
       remember({ number });
-      fill(tools, ...pickers(context, number, slowest));
+      patch(tools, ...pickers(context, number, slowest));
       /** @type {Inference} */
       const chosen = await context.get("inference", { network: context.network, number });
       // An encoder's run and a decoder's step have no layer in common.
@@ -79,7 +84,8 @@ export function inferencePage(context) {
 
 /** @param {Context} context @param {number} number @param {Point[]} slowest */
 function pickers(context, number, slowest) {
-  const open = (/** @type {number | string} */ other) => other && go(changed({ number: other }));
+  const open = (/** @type {number | string} */ other) =>
+    other && go(changed({ number: other, from: null, to: null, span: null }));
   if (context.sample)
     return [
       choice(
@@ -89,19 +95,26 @@ function pickers(context, number, slowest) {
         open,
       ),
     ];
-  const input = h("input", { type: "number", min: 1, value: number, required: true, "aria-label": "Number" });
-  input.onchange = () => input.reportValidity() && open(input.valueAsNumber);
+  /** @param {{currentTarget: HTMLInputElement}} event */
+  const onchange = ({ currentTarget: input }) => input.reportValidity() && open(input.valueAsNumber);
+  const about = { type: "number", min: 1, required: true, "aria-label": "Number", "data-key": "Number" };
   const options = slowest.map((point) => [
     String(point.number),
     `${duration(point.max_ns)}: inference ${count(point.number)}`,
   ]);
-  const [previous, next] = [
-    button("‹", () => open(number - 1), "Previous"),
-    button("›", () => open(number + 1), "Next"),
+  /** A disabled button would lose the focus. @param {string} label @param {string} title @param {number} to */
+  const step = (label, title, to) => {
+    const isBeyond = to < 1 || (to > context.inferences && !context.live && !context.about.conditions.length);
+    const made = button(label, () => isBeyond || open(to), title);
+    made.ariaDisabled = String(isBeyond);
+    return made;
+  };
+  return [
+    choice("Slow ones", [["", "Slow ones…"], ...options], String(number), open),
+    step("‹", "Previous", number - 1),
+    h("input", { ...about, value: number, onchange }),
+    step("›", "Next", number + 1),
   ];
-  previous.disabled = number <= 1;
-  next.disabled = number >= context.inferences && !context.live && !context.about.conditions.length;
-  return [choice("Slow ones", [["", "Slow ones…"], ...options], "", open), previous, input, next];
 }
 
 /**
@@ -110,22 +123,35 @@ function pickers(context, number, slowest) {
  */
 function sideBySide(context, chosen, median) {
   const axis = new Axis(Math.max(1, chosen.duration_ns, median.duration_ns));
+  axis.keepInUrl(context.signal, "from", "to");
+  const [picked, note] = [h("footer", { "aria-live": "polite" }), rememberer(context.signal)];
   const titles = [`Inference ${count(chosen.number)}`, `The median: inference ${count(median.number)}`];
-  const select = (/** @type {Span | undefined} */ span) => {
+  /** @param {Span | undefined} span */
+  const describe = (span) => fill(picked, ...(span ? caption(span) : [h("span", { class: "muted" }, HINT)]));
+  /** @param {Span | undefined} span */
+  function select(span) {
+    describe(span);
+    note({ span: span?.id });
     for (const flame of flames) {
-      flame.highlight = span && span.kind !== "inference" ? span.name : "";
+      flame.selected = span;
+      flame.highlights = (other) => !span || span.kind === "inference" || titleOf(other) === titleOf(span);
       flame.canvas.redraw();
     }
-  };
+  }
   /** @type {Flame[]} */
   const flames = titles.map((title) => new Flame(context.signal, axis, title, { wheelZooms: false, select }));
+  const spans = [chosen, median].flatMap(({ timeline }) => timeline.tracks.flatMap((track) => track.spans));
+  const inUrl = spans.find(({ id }) => id === setting("span"));
+  if (inUrl) select(inUrl);
+  else describe(undefined);
   const reset = button("Reset zoom", () => axis.reset());
-  reset.hidden = true;
+  reset.hidden = axis.whole;
   axis.listen(() => (reset.hidden = axis.whole));
-  return [chosen, median].flatMap(({ timeline }, place) => {
+  const charts = [chosen, median].flatMap(({ timeline }, place) => {
     flames[place].show(timeline);
     return [h("header", {}, h("h3", {}, titles[place]), !place && reset), flames[place].element];
   });
+  return [...charts, picked];
 }
 
 /** @param {Context} context @param {number} number */

@@ -3,11 +3,12 @@
 import { embedded } from "./api.js";
 import { Axis } from "./axis.js";
 import { Counters } from "./counters.js";
-import { fill, h } from "./dom.js";
+import { h } from "./dom.js";
 import { count, duration } from "./format.js";
 import { LatencyChart } from "./latency_chart.js";
 import { percentile } from "./layer_table.js";
 import { layersCard } from "./layers_card.js";
+import { patch } from "./patch.js";
 import { changed, go, setting } from "./route.js";
 import { Table, numbers } from "./table.js";
 import { button, card, empty, figure, notice } from "./widgets.js";
@@ -33,12 +34,14 @@ export function overviewPage(context) {
         ...profile.notes,
         ...cut.map(([what, { rows, total }]) => `Only ${count(rows.length)} of ${count(total)} ${what} are shown.`),
       ];
-      fill(warnings, profile.loss && notice("loss", profile.loss), ...notes.map((note) => notice("note", note)));
-      if (profile.percentiles === "approximate" && !embedded)
-        warnings.lastElementChild?.append(" ", h("a", { href: changed({ percentiles: "exact" }) }, "Make them exact"));
-      fill(findings, ...profile.findings.map((finding) => notice("finding", finding.text)));
+      const shown = [profile.loss && notice("loss", profile.loss), ...notes.map((note) => notice("note", note))];
+      const last = shown.at(-1);
+      if (profile.percentiles === "approximate" && !embedded && last)
+        last.append(" ", h("a", { href: changed({ percentiles: "exact" }) }, "Make them exact"));
+      patch(warnings, ...shown);
+      patch(findings, ...profile.findings.map((finding) => notice("finding", finding.text)));
       // The chart reads every inference, which takes longer. Its own figures then replace these.
-      if (axis.whole && !figures.childElementCount) fill(figures, ...latencyFigures("Inferences", profile.inferences));
+      if (axis.whole && !figures.childElementCount) patch(figures, ...latencyFigures("Inferences", profile.inferences));
       counters.show(profile.counters.rows);
       spans.show(profile.spans.rows);
       spanCard.hidden = !profile.spans.total;
@@ -82,7 +85,7 @@ function latencyCard(context, axis, figures, strips) {
     (/** @type {Latency} */ latency) => {
       chart.show(latency);
       const counted = axis.whole || embedded ? "Inferences" : "Inferences in view";
-      fill(figures, ...latencyFigures(counted, latency, context.link("inference", { number: chart.slowest?.number })));
+      patch(figures, ...latencyFigures(counted, latency, context.link("inference", { number: chart.slowest?.number })));
     },
   );
   const reset = button("Reset zoom", () => axis.reset());

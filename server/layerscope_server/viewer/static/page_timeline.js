@@ -3,10 +3,13 @@
 import { Axis } from "./axis.js";
 import { fill, h } from "./dom.js";
 import { Feed } from "./feed.js";
-import { Flame, describe } from "./flame.js";
+import { Flame } from "./flame.js";
+import { isAtRest } from "./focus.js";
 import { duration, plural } from "./format.js";
 import { minimap } from "./minimap.js";
-import { go, remember, setting } from "./route.js";
+import { patch } from "./patch.js";
+import { go, remember, rememberer, setting } from "./route.js";
+import { caption, isSought } from "./span_names.js";
 import { button, card, empty, notice, searchBox } from "./widgets.js";
 
 /** @typedef {import("./context.js").Context} Context */
@@ -16,21 +19,32 @@ const HINT = "Scroll or W and S to zoom. Drag or A and D to pan. Click a span, o
 /** @param {Context} context */
 export function timelinePage(context) {
   if (!context.about.spans) return [card("Timeline", [], empty("No spans", "No inference or span has finished."))];
-  const axis = Axis.inUrl(context);
+  const axis = Axis.inUrl(context, { start: 0 }); // with no start, the page chooses what to show
   const [picked, width, cut] = [h("footer", { "aria-live": "polite" }), h("span", { class: "muted" }), h("div")];
   /** @param {Span} span */
   const target = ({ network, number }) => context.link("inference", { network, number });
   /** @param {Span | undefined} span */
-  const select = (span) => {
+  const describe = (span) => {
     if (!span) return fill(picked, h("span", { class: "muted" }, HINT));
     const open = span.number !== undefined && h("a", { href: target(span) }, "See it beside the median");
-    fill(picked, h("b", {}, span.name), ...describe(span).map((line) => h("span", {}, line)), open);
+    fill(picked, ...caption(span), open);
   };
-  select(undefined);
+  describe(undefined);
+  const note = rememberer(context.signal);
+  /** @param {Span | undefined} span */
+  const select = (span) => {
+    describe(span);
+    note({ span: span?.id });
+  };
   const flame = new Flame(context.signal, axis, "Timeline", { wheelZooms: true, select });
   flame.element.onkeydown = ({ key }) => void (key === "Enter" && flame.selected?.number && go(target(flame.selected)));
 
-  let placed = Boolean(setting("end")) || !context.inferences;
+  const id = setting("span");
+  /** @returns {Promise<{span?: Span | null}>} */
+  const inUrl = async () => (id ? context.get("span", { id }) : {});
+  new Feed(context.signal, inUrl, ({ span }) => span && !flame.selected && flame.seek(span));
+
+  let placed = Boolean(setting("start")) || !context.inferences;
   const feed = context.feed(
     async () => {
       if (!placed) await placeAtFirst(context, axis);
@@ -39,8 +53,8 @@ export function timelinePage(context) {
     },
     (/** @type {Timeline} */ timeline) => {
       flame.show(timeline);
-      fill(width, `${duration(timeline.end_ns - timeline.start_ns)} in view`);
-      fill(
+      patch(width, `${duration(timeline.end_ns - timeline.start_ns)} in view`);
+      patch(
         cut,
         timeline.more_tracks > 0 &&
           notice("note", `Left out: the ${plural(timeline.more_tracks, "thread")} with the fewest spans.`),
@@ -57,7 +71,8 @@ export function timelinePage(context) {
     context.live && button("Follow", () => axis.pan(axis.length)),
     ...search(context, axis, flame),
   ];
-  queueMicrotask(() => flame.canvas.element.focus({ preventScroll: true })); // so that the keys work at once
+  // So that the keys work at once.
+  queueMicrotask(() => isAtRest() && flame.canvas.element.focus({ preventScroll: true }));
   const timeline = card("Timeline", tools, minimap(context, axis), feed.status, cut, flame.element, picked);
   timeline.classList.add("timeline");
   return [timeline];
@@ -80,23 +95,26 @@ async function placeAtFirst(context, axis) {
 function search(context, axis, flame) {
   const result = h("span", { class: "muted", role: "status" });
   let backwards = false;
-  /** @type {number | null} */
-  let last = null;
   let asked = false;
+  let q = setting("q");
   const feed = new Feed(
     context.signal,
     async () => {
-      if (!asked || !flame.highlight) return;
-      const inView = last !== null && axis.start <= last && last <= axis.end;
-      const time_ns = inView ? last : backwards ? axis.end : axis.start - 1;
-      /** @type {{span: Pick<Span, "start_ns" | "duration_ns"> | null}} */
-      const { span } = await context.get("find", { q: flame.highlight, time_ns, backwards: Number(backwards) });
-      fill(result, !span && `No ${backwards ? "earlier" : "later"} match`);
+      if (!asked || !q.trim()) return;
+      const [sought, last] = [q, flame.selected];
+      const goesOn = last && isSought(last, q) && axis.start <= last.start_ns && last.start_ns <= axis.end;
+      const from = goesOn
+        ? { time_ns: last.start_ns, after: last.id }
+        : { time_ns: backwards ? axis.end : axis.start - 1 };
+      /** @type {{span: Span | null, wrapped: boolean}} */
+      const { span, wrapped } = await context.get("find", { q, ...from, backwards: Number(backwards), wrap: 1 });
+      if (q !== sought) return;
+      fill(result, span ? wrapped && `From the ${backwards ? "end" : "start"} again` : "No match");
       if (!span) return;
-      last = span.start_ns;
       flame.seek(span);
-      const width = Math.min(Math.max(axis.end - axis.start, 1.2 * span.duration_ns), 20 * span.duration_ns);
-      axis.show(last + (span.duration_ns - width) / 2, last + (span.duration_ns + width) / 2);
+      const { start_ns, duration_ns } = span;
+      const width = Math.min(Math.max(axis.end - axis.start, 1.2 * duration_ns), 20 * duration_ns);
+      axis.show(start_ns + (duration_ns - width) / 2, start_ns + (duration_ns + width) / 2);
     },
     () => {},
   );
@@ -104,14 +122,15 @@ function search(context, axis, flame) {
     [asked, backwards] = [true, back];
     feed.refresh();
   };
-  flame.highlight = setting("q");
-  const box = searchBox("Find spans", flame.highlight, (q) => {
-    [flame.highlight, last] = [q, null];
+  flame.highlights = (span) => !q || isSought(span, q);
+  /** @param {string} text */
+  function filter(text) {
+    q = text;
     remember({ q });
     fill(result);
     flame.canvas.redraw();
-  });
-  box.addEventListener("keydown", (event) => event.key === "Enter" && find(event.shiftKey));
+  }
+  const box = searchBox("Find spans", q, filter, find);
   return [
     feed.status,
     result,

@@ -1,8 +1,9 @@
 // The frame around a recording's pages: what it is, its tabs, and what can be done with it.
 
 import { embedded, get } from "./api.js";
-import { Context } from "./context.js";
+import { Context, networkShown } from "./context.js";
 import { fill, h } from "./dom.js";
+import { offerExports } from "./downloads.js";
 import { Feed } from "./feed.js";
 import { filters, requestFinder } from "./filters.js";
 import { count, date, plural, processName } from "./format.js";
@@ -12,8 +13,10 @@ import { graphPage } from "./page_graph.js";
 import { inferencePage } from "./page_inference.js";
 import { overviewPage } from "./page_overview.js";
 import { timelinePage } from "./page_timeline.js";
-import { go, setting } from "./route.js";
-import { badge, button, chips, choice, dialog, empty } from "./widgets.js";
+import { patch } from "./patch.js";
+import { go, remember, rememberRecording, setting } from "./route.js";
+import { badge } from "./state_badge.js";
+import { button, chips, choice, empty } from "./widgets.js";
 
 const PAGES = [
   { path: "", title: "Overview", make: overviewPage, offline: true },
@@ -26,21 +29,13 @@ const PAGES = [
 /** The states from which a sender can still add to a recording. */
 const UNFINISHED = ["live", "disconnected", "interrupted", "stopped"];
 
-/** @type {Record<string, string>} */
-const EXPORTS = {
-  html: "This viewer's main pages, as one file that works offline",
-  perfetto: "A trace for Perfetto",
-  chrome: "Chrome's trace events, as JSON",
-  otlp: "OpenTelemetry spans",
-  "otlp-json": "OpenTelemetry spans, as lines of JSON",
-  "armnn-json": "The JSON of Arm NN's own profiler",
-  parquet: "Every span, as Parquet",
-  csv: "Every span, as CSV",
-};
-
-/** A page is made again when this changes. Other changes reach it through its feeds. @param {About} about */
-const outline = (about) =>
-  JSON.stringify([about.spans > 0, about.attributes, about.networks.map(({ id, inferences }) => [id, inferences > 0])]);
+/**
+ * A page is made again when this changes. Other changes reach it through its feeds.
+ * @param {About} about @param {string | undefined} network
+ */
+function outline({ spans, attributes, networks }, network) {
+  return JSON.stringify([spans > 0, attributes, network, networks.some((x) => x.id === network && x.inferences > 0)]);
+}
 
 /** With this, the frame does not blink from tab to tab. @type {{name: string, about: About} | undefined} */
 let lastSeen;
@@ -57,23 +52,30 @@ export function recordingPage(id, path, signal) {
   let context;
   let life = new AbortController();
   signal.addEventListener("abort", () => life.abort());
+  const controls = liveControls(() => /** @type {Context} */ (context));
+  function frame() {
+    if (!context) return;
+    patch(facts, ...describe(context.about, path));
+    patch(tabs, ...navigation(context, path, controls));
+  }
+  addEventListener("health", frame, { signal });
   /** @param {About} about */
   function show(about) {
-    const before = context?.about;
-    if (JSON.stringify(before) === JSON.stringify(about)) return;
-    const name = about.state === "file" ? id : about.id; // so `latest` stays the same recording
+    if (JSON.stringify(context?.about) === JSON.stringify(about)) return;
+    const name = about.state === "file" ? id : about.id;
+    if (id !== name && (id === "latest" || name.startsWith(id))) rememberRecording(name);
     lastSeen = { name, about };
     document.title = `${processName(about)} · ${page?.title ?? "Not found"} · layerscope`;
-    fill(facts, ...describe(about, path));
-    if (context && before && outline(before) === outline(about)) {
+    // Which network is first can change as others come to run.
+    if (context?.inferences && about.networks.length > 1 && !setting("network")) remember({ network: context.network });
+    if (context && outline(context.about, context.network) === outline(about, networkShown(about))) {
       context.update(about);
-      if (before.state !== about.state) fill(tabs, ...navigation(context, path));
-      return;
+      return frame();
     }
     life.abort();
     life = new AbortController();
     context = new Context(name, about, life.signal);
-    fill(tabs, ...navigation(context, path));
+    frame();
     fill(content, ...(page?.make(context) ?? [empty("There is no such page", "Choose one of the tabs.")]));
   }
   const feed = new Feed(signal, () => get(`recordings/${context?.id ?? id}`), show);
@@ -95,7 +97,7 @@ function describe(about, path) {
   ];
   return [
     h("h1", {}, processName(about)),
-    badge(embedded && about.state === "live" ? "unfinished" : about.state),
+    badge(about),
     h("code", { class: "muted" }, about.id),
     ...details.map((detail) => (detail ? h("span", { class: "muted" }, String(detail)) : null)),
     h("span", {}, ...chips(about.tags)),
@@ -103,8 +105,8 @@ function describe(about, path) {
   ];
 }
 
-/** @param {Context} context @param {string} path */
-function navigation(context, path) {
+/** @param {Context} context @param {string} path @param {HTMLElement} controls are for a live runtime */
+function navigation(context, path, controls) {
   const { networks, spans } = context.about;
   const tabs = PAGES.filter((page) => page.path !== "timeline" || !context.merged).map((page) => {
     const attributes = {
@@ -124,20 +126,9 @@ function navigation(context, path) {
     networks.length === 1 && h("span", { class: "chip", title: "The network" }, networks[0].name),
     networks.length > 1 && choice("Network", options, context.network ?? "", choose),
     ...((context.about.attributes || context.where.length) && path !== "timeline" ? filters(context) : []),
-    h("span", { class: "spacer" }),
+    h("span", { class: "spacer", "data-part": "spacer" }),
     context.about.attributes && !embedded && requestFinder(context),
-    context.live && liveControls(context),
+    context.live && controls,
     !embedded && spans > 0 && button("Export…", () => offerExports(context)),
   ];
-}
-
-/** @param {Context} context */
-function offerExports({ id, about }) {
-  const waiting = h("p", { class: "muted", role: "status" });
-  const onclick = () => fill(waiting, "The download starts once the file is whole.");
-  const links = about.exports.map((format) => {
-    const attributes = { href: `api/recordings/${id}/export?format=${format}`, download: true, onclick };
-    return h("a", attributes, h("b", {}, format), h("span", { class: "muted" }, EXPORTS[format]));
-  });
-  dialog("Export", h("div", { class: "downloads" }, ...links), waiting);
 }

@@ -2,6 +2,7 @@
 
 /** A notebook holds the page in a frame with no address, where a bare fragment would lead to the notebook's own. */
 const PAGE = location.protocol === "about:" ? "about:srcdoc" : "";
+const SETTLE_MS = 150;
 
 export function current() {
   const [, path, query] = /** @type {string[]} */ (location.hash.match(/^#?([^?]*)\??(.*)$/));
@@ -37,6 +38,26 @@ export function changed(changes) {
 /** Notes a change that the page has made itself, without a step in the history. @param {Query} changes */
 export function remember(changes) {
   history.replaceState(null, "", changed(changes));
+}
+
+/**
+ * Gives a `remember` for changes that come in quick succession, as browsers limit how often the URL may change.
+ * @param {AbortSignal} signal
+ */
+export function rememberer(signal) {
+  /** @type {number | undefined} */
+  let timer;
+  signal.addEventListener("abort", () => clearTimeout(timer));
+  return (/** @type {Query} */ changes) => {
+    clearTimeout(timer);
+    timer = setTimeout(() => remember(changes), SETTLE_MS);
+  };
+}
+
+/** Puts a recording's id in place of a name such as `latest`, which will come to mean another. @param {string} id */
+export function rememberRecording(id) {
+  const { page, settings } = current();
+  history.replaceState(null, "", link(id, page, Object.fromEntries(settings)));
 }
 
 /** @param {string} target */

@@ -1,7 +1,9 @@
 // A table that sorts by any column, draws long lists in stages, and is walked with the arrow keys.
 
-import { fill, h } from "./dom.js";
+import { h } from "./dom.js";
+import { isAtRest } from "./focus.js";
 import { count } from "./format.js";
+import { patch } from "./patch.js";
 import { remember, setting } from "./route.js";
 import { button, longName } from "./widgets.js";
 
@@ -31,12 +33,21 @@ export function numbers(title, value, show) {
   return { title, value, cell, kind: "number", optional: true };
 }
 
+/** Not if it is on a link, or ends a drag that selected some of the row's text. @param {MouseEvent} event */
+function opensRow({ target, currentTarget, detail }) {
+  const selection = getSelection();
+  const selects = detail === 1 && selection?.isCollapsed === false;
+  const inRow = currentTarget instanceof Node && currentTarget.contains(selection?.focusNode ?? null);
+  return !(target instanceof HTMLAnchorElement) && !(selects && inRow);
+}
+
 /** @template Row */
 export class Table {
   element = h("div", { class: "table" });
   /** @type {Row[]} */
   #rows = [];
-  #limit = STAGE;
+  #limit;
+  #isNew = true;
   #sort;
   #columns;
   #options;
@@ -44,8 +55,10 @@ export class Table {
   /**
    * @param {Column<Row>[]} columns
    * @param {object} options
-   * @param {string} options.setting the name that the order has in the URL
+   * @param {string} options.setting the name that the order has in the URL, which ends in `sort`
    * @param {(row: Row) => string} options.key
+   * @param {() => void} [options.reorder] where the server sorts: asks it for the rows in the URL's order
+   * @param {() => string} [options.chosen] the key of a row that is drawn however far down it is
    * @param {(row: Row) => void} [options.open]
    * @param {(row: Row) => import("./dom.js").Child} [options.below] more about a row, if it is open
    * @param {(order: ((a: Row, b: Row) => number) | null) => Row[]} [options.arrange] for a tree: the rows in sight
@@ -56,7 +69,12 @@ export class Table {
     this.#columns = columns;
     this.#options = options;
     this.#sort = setting(options.setting);
+    this.#limit = Math.max(STAGE, parseInt(setting(this.#limitSetting)) || 0);
     this.element.addEventListener("keydown", (event) => this.#walk(event));
+  }
+
+  get #limitSetting() {
+    return this.#options.setting.replace(/sort$/, "rows");
   }
 
   /** @param {Row[]} rows */
@@ -65,24 +83,34 @@ export class Table {
     const columns = this.#columns.filter((column) => !column.optional || rows.some((row) => column.value(row) != null));
     const order = this.#order();
     rows = this.#options.arrange?.(order) ?? (order ? rows.toSorted(order) : rows);
-    const shown = rows.slice(0, this.#limit);
+    const chosen = this.#options.chosen?.();
+    const needed = chosen ? rows.findIndex((row) => this.#options.key(row) === chosen) + 1 : 0;
+    const shown = rows.slice(0, Math.max(this.#limit, STAGE * Math.ceil(needed / STAGE)));
     const more = () => {
-      this.#limit *= 5;
+      this.#limit = 5 * shown.length;
+      remember({ [this.#limitSetting]: this.#limit });
       this.show();
     };
     const head = h("thead", {}, h("tr", {}, ...columns.map((column) => this.#heading(column))));
     const body = h("tbody", {}, ...shown.flatMap((row, place) => this.#row(row, place, columns)));
     const rest = `${count(shown.length)} of ${count(rows.length)} `;
-    fill(
+    patch(
       this.element,
       rows.length > 0 && h("table", { role: this.#options.level && "treegrid" }, head, body),
       rows.length > shown.length && h("p", { class: "more" }, rest, button("Show more", more)),
     );
+    if (this.#isNew && needed) requestAnimationFrame(() => this.#scrollToChosen());
+    this.#isNew = false;
+  }
+
+  #scrollToChosen() {
+    const row = this.element.querySelector("tr.open");
+    if (row && isAtRest() && row.getBoundingClientRect().bottom > innerHeight) row.scrollIntoView({ block: "center" });
   }
 
   #order() {
     const column = this.#columns.find(({ title }) => title === this.#sort.replace(/^-/, ""));
-    if (!column) return null;
+    if (!column || this.#options.reorder) return null;
     const sign = this.#sort.startsWith("-") ? -1 : 1;
     const { compare } = new Intl.Collator("en", { numeric: true });
     return (/** @type {Row} */ first, /** @type {Row} */ second) => {
@@ -100,44 +128,45 @@ export class Table {
       this.#sort = cycle[cycle.indexOf(this.#sort) + 1] ?? cycle[0];
       remember({ [this.#options.setting]: this.#sort });
       this.show();
+      this.#options.reorder?.();
     };
     const order = this.#sort === up ? "ascending" : this.#sort === down ? "descending" : null;
-    return h("th", { class: kind, scope: "col", "aria-sort": order }, button(title, sort));
+    return h("th", { class: kind, scope: "col", "aria-sort": order, "data-part": title }, button(title, sort));
   }
 
   /** @param {Row} row @param {number} place @param {Column<Row>[]} columns */
   #row(row, place, columns) {
-    const { key, open, below, level, turn } = this.#options;
-    const cells = columns.map(({ kind, cell, value }) => {
+    const { key, open, below, level } = this.#options;
+    const cells = columns.map(({ title, kind, cell, value }) => {
       const text = String(value(row) ?? "");
       const content = cell ? cell(row) : kind === "name" ? longName(text) : text;
-      return h("td", { class: kind, title: kind === "name" || kind === "brief" ? text : null }, content);
+      const whole = kind === "name" || kind === "brief" ? text : null;
+      return h("td", { class: kind, title: whole, "data-part": title }, content);
     });
     const more = below?.(row);
-    const element = h(
-      "tr",
-      { "data-key": `row ${key(row)}`, tabindex: place ? -1 : 0, class: more && "open" },
-      ...cells,
-    );
-    if (level && turn) {
-      const [depth, isOpen] = level(row);
-      element.ariaLevel = String(depth);
-      element.ariaExpanded = isOpen === null ? null : String(isOpen);
-      element.addEventListener("keydown", (event) => {
-        if (event.target !== element || !["ArrowLeft", "ArrowRight"].includes(event.key) || event.altKey) return;
-        event.preventDefault();
-        const other = turn(row, event.key === "ArrowRight");
-        [...this.element.querySelectorAll("tr")]
-          .find((each) => other && each.dataset.key === `row ${key(other)}`)
-          ?.focus();
-      });
-    }
-    if (open) {
-      element.classList.add("opens");
-      element.onclick = (event) => event.target instanceof HTMLAnchorElement || open(row);
-      element.onkeydown = (event) => void (event.key === "Enter" && event.target === element && open(row));
-    }
-    return [element, more && h("tr", { class: "below" }, h("td", { colspan: columns.length }, more))];
+    const [depth, isOpen] = level?.(row) ?? [];
+    const attributes = {
+      "data-key": `row ${key(row)}`,
+      tabindex: place ? -1 : 0,
+      class: [more && "open", open && "opens"].filter(Boolean).join(" ") || null,
+      "aria-level": depth,
+      "aria-expanded": isOpen == null ? null : String(isOpen),
+      onclick: (/** @type {MouseEvent} */ event) => opensRow(event) && open?.(row),
+      onkeydown: (/** @type {KeyboardEvent} */ event) =>
+        event.target === event.currentTarget && this.#press(event, row),
+    };
+    const detail = more && h("td", { colspan: columns.length }, more);
+    return [h("tr", attributes, ...cells), detail && h("tr", { class: "below", "data-part": key(row) }, detail)];
+  }
+
+  /** @param {KeyboardEvent} event @param {Row} row */
+  #press(event, row) {
+    const { key, open, turn } = this.#options;
+    if (event.key === "Enter") open?.(row);
+    if (!turn || !["ArrowLeft", "ArrowRight"].includes(event.key) || event.altKey) return;
+    event.preventDefault();
+    const other = turn(row, event.key === "ArrowRight");
+    [...this.element.querySelectorAll("tr")].find((each) => other && each.dataset.key === `row ${key(other)}`)?.focus();
   }
 
   /** @param {KeyboardEvent} event */

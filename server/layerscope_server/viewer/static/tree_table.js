@@ -33,6 +33,7 @@ export class TreeTable {
   constructor(surroundings, select) {
     this.#table = new Table(this.#columns(), {
       setting: "sort",
+      chosen: () => setting("layer"),
       key: (row) => row.key,
       open: (row) => row.isRest || select(row.key === setting("layer") ? null : row.key),
       below: (row) => row.key === setting("layer") && blockDetail(row, surroundings),

@@ -19,15 +19,15 @@ export function empty(title, ...advice) {
   return h("div", { class: "empty" }, h("strong", {}, title), h("p", {}, ...advice));
 }
 
-/** @param {"loss" | "finding" | "shift" | "note" | "error"} kind @param {Child[]} content */
+/** @param {"loss" | "finding" | "shift" | "note" | "waiting" | "error"} kind @param {Child[]} content */
 export function notice(kind, ...content) {
-  const role = kind === "error" ? "alert" : null;
-  return h("p", { class: `notice ${kind}`, role }, h("b", {}, kind), h("span", {}, ...content));
+  const role = kind === "error" ? "alert" : kind === "waiting" ? "status" : null;
+  return h("p", { class: `notice ${kind}`, role, "data-part": kind }, h("b", {}, kind), h("span", {}, ...content));
 }
 
 /** @param {string} label @param {Child[]} value */
 export function figure(label, ...value) {
-  return h("div", { class: "figure" }, h("dt", {}, label), h("dd", {}, ...value));
+  return h("div", { class: "figure", "data-part": label }, h("dt", {}, label), h("dd", {}, ...value));
 }
 
 /** Where it does not fit, its middle goes: names tend to differ at their ends. @param {string} name */
@@ -41,11 +41,6 @@ export function longName(name) {
   );
 }
 
-/** @param {string} state */
-export function badge(state) {
-  return h("span", { class: "badge", "data-state": state }, state);
-}
-
 /** @param {Record<string, string>} tags */
 export function chips(tags) {
   return Object.entries(tags).map(([key, value]) => h("span", { class: "chip" }, `${key}=${value}`));
@@ -56,24 +51,38 @@ export function bar(share, label) {
   return h("span", { class: "share" }, h("i", { "--share": Math.min(1, Math.max(0, share)) }), h("span", {}, label));
 }
 
-/** @param {string} label @param {string} value @param {(text: string) => void} changed */
-export function searchBox(label, value, changed) {
-  const input = h("input", { type: "search", placeholder: `${label}  /`, "aria-label": label, value, maxlength: 200 });
+/**
+ * Escape ends the search, and hands the keys to the card's chart. Enter goes to the card's first row.
+ * @param {string} label @param {string} value @param {(text: string) => void} changed
+ * @param {(backwards: boolean) => void} [find] is called for Enter instead
+ */
+export function searchBox(label, value, changed, find) {
+  const about = { type: "search", placeholder: `${label}  /`, "aria-label": label, "data-key": label, maxlength: 200 };
+  const input = h("input", { ...about, value });
   input.addEventListener("input", () => changed(input.value));
+  /** @param {string} selector */
+  const inCard = (selector) => /** @type {HTMLElement | null} */ (input.closest(".card")?.querySelector(selector));
+  input.addEventListener("keydown", (event) => {
+    if (event.isComposing || !["Enter", "Escape"].includes(event.key)) return;
+    event.preventDefault(); // some browsers empty the box on Escape, and tell nobody
+    if (event.key === "Enter") return find ? find(event.shiftKey) : inCard("tbody tr")?.focus();
+    if (input.value) changed((input.value = ""));
+    input.blur();
+    inCard('canvas[tabindex], .node[tabindex="0"]')?.focus({ preventScroll: true });
+  });
   return input;
 }
 
 /** @param {string} label @param {string[][]} options @param {string} value @param {(value: string) => void} changed */
 export function choice(label, options, value, changed) {
   const items = options.map(([key, text]) => h("option", { value: key, selected: key === value }, text));
-  const select = h("select", { "aria-label": label, "data-key": label }, ...items);
-  select.addEventListener("change", () => changed(select.value));
-  return select;
+  const onchange = (/** @type {{currentTarget: HTMLSelectElement}} */ event) => changed(event.currentTarget.value);
+  return h("select", { "aria-label": label, "data-key": label, onchange }, ...items);
 }
 
 /** @param {string} label @param {() => unknown} onclick @param {string} [title] */
 export function button(label, onclick, title) {
-  return h("button", { type: "button", onclick, title, "aria-label": title, "data-key": label }, label);
+  return h("button", { type: "button", onclick, title, "aria-label": title, "data-key": title ?? label }, label);
 }
 
 /** @param {string} title @param {Child[]} content */

@@ -5,6 +5,7 @@ import { fill, h } from "./dom.js";
 import { narrowTo } from "./filters.js";
 import { amount, count, duration, percent } from "./format.js";
 import { percentile } from "./layer_table.js";
+import { patch } from "./patch.js";
 import { changed, go, setting } from "./route.js";
 import { Scatter } from "./scatter.js";
 import { Table, numbers } from "./table.js";
@@ -24,7 +25,7 @@ export function workCards(context) {
     () => context.get("work", { ...context.asked, split: setting("split") }),
     (/** @type {Work} */ work) => {
       generationCard.hidden = !work.generation;
-      fill(figures, ...(work.generation ? generationFigures(work.generation) : []));
+      patch(figures, ...(work.generation ? generationFigures(work.generation) : []));
       requestCard.hidden = !work.requests.length;
       requests.show(work.requests);
       byAttribute.hidden = !work.keys.length && !work.split;
@@ -32,8 +33,10 @@ export function workCards(context) {
       splits.show(work.splits.map((split) => ({ ...split, share: split.total_ns / whole })));
       const plotted = (!embedded && setting("plot")) || work.plotted;
       if (plotted && plotted !== scatter?.key) scatter = new Scatter(context, plotted);
-      if (!tools.contains(document.activeElement)) fill(tools, ...choices(work, plotted));
-      fill(body, work.splits.length > 0 && splits.element, scatter?.element);
+      patch(tools, ...choices(work, plotted));
+      const parts = [work.splits.length > 0 && splits.element, scatter?.element].filter(Boolean);
+      if (parts.length !== body.childElementCount || parts.some((part, place) => part !== body.children[place]))
+        fill(body, ...parts);
       body.className = body.childElementCount > 1 ? "beside" : "";
     },
   );
