@@ -155,6 +155,7 @@ def test_loss_late_layers_and_damage_are_shown(store, ort_session, tmp_path):
     sources = captures.path("20.08/lossy"), ort_session, application, captures.path("20.08/conv3")
     *_, damaged = recordings = [import_capture(store, source) for source in sources]
     (damaged.parts()[0].path / "spans.parquet").write_bytes(b"junk")
+    next(damaged.capture.iterdir()).write_bytes(b"junk")
     shown = run("top", *(recording.id for recording in recordings), "--store", store.path).stdout
     for expected in "Loss: 1 incomplete inference", "\nloop  ", "gemm (device)", "(named spans)", "unreadable":
         assert expected in shown

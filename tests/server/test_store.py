@@ -35,9 +35,10 @@ def append(store, data=DATA):
     return appender
 
 
-def catch_up(store):
+def catch_up(store, *noticed):
     notices = queue.SimpleQueue()
-    notices.put(None)
+    for notice in *noticed, None:
+        notices.put(notice)
     worker.Worker(store).run(notices)
 
 
@@ -119,14 +120,6 @@ def test_parts_that_a_power_cut_may_have_damaged_are_rebuilt(store, recording):
     reports.assert_matches(reports.of(recording), captures.expected(NAME))
 
 
-@pytest.mark.parametrize("name", ["spans.parquet", "layers.parquet", "summary.json"])
-def test_a_damaged_index_is_named(store, recording, name):
-    catch_up(store)
-    (recording.parts()[-1].path / name).write_bytes(b"garbage" * 10)
-    with pytest.raises(InputError, match=name):
-        reports.of(recording)
-
-
 def test_a_damaged_or_missing_segment_is_named(store, recording):
     catch_up(store)
     path = sorted(recording.capture.iterdir())[1]
@@ -144,9 +137,9 @@ def test_one_damaged_recording_holds_up_no_other(store, recording):
     other = import_capture(store, captures.path("20.08/conv3"))
     other.manifest_path.write_text("{")
     catch_up(store)
-    found, [problem] = store.listing()
+    found, damaged = store.listing()
     assert [item for item, _ in found] == [recording]
-    assert other.id in str(problem)
+    assert other.id in str(damaged[other])
     assert recording.unindexed(recording.parts()) == []
 
 

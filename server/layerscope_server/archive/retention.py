@@ -8,6 +8,7 @@ from layerscope_server.archive.opening import open_storage
 from layerscope_server.archive.storage import StorageError, in_parallel
 from layerscope_server.archive.writer import Archiver
 from layerscope_server.errors import InputError
+from layerscope_server.logs import log
 from layerscope_server.store import pruning
 from layerscope_server.store.folder import Store
 from layerscope_server.store.recording import Recording
@@ -29,8 +30,11 @@ def prune(
                 continue
         except StorageError:
             reachable = False
-        if pruning.carry_out(store, cut, archiver.confirmed):
-            yield cut
+        try:
+            if pruning.carry_out(store, cut, archiver.confirmed):
+                yield cut
+        except InputError as error:
+            log.warning("cannot prune %s: %s", cut, error)
 
 
 def _look_up(archiver: Archiver, recording: Recording) -> bool:

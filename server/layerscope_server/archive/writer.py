@@ -130,22 +130,23 @@ class Archiver:
 
     def _send_piece(self, recording: Recording, part: Part, previous: Part | None, manifest: Manifest) -> int:
         there, capture = self._there[recording], recording.segment_path(part.start, COMPRESSED)
+        folder = part.check()
         while not capture.exists() and compress_next(recording):
             pass
         # Most recordings are one piece, and its date survives any copying of the store. Compression keeps the others'.
         started = manifest.started_unix_ns / 1e9
         date = _date(max(started, capture.stat().st_mtime) if part.start else started)
         piece = Piece(there.name, part.start, part.end, layout.revision_of(manifest), date)
-        files = {piece.capture: capture} | {piece.table(n): part.path / f"{n}.parquet" for n in layout.GROWING}
+        files = {piece.capture: capture} | {piece.table(n): folder / f"{n}.parquet" for n in layout.GROWING}
         if not part.start and (recording.path / ORIGINAL).exists():
             files[piece.original] = recording.path / ORIGINAL
-        if (attributes := part.path / "attributes.parquet").exists():
+        if (attributes := folder / "attributes.parquet").exists():
             files[piece.table("attributes")] = attributes
         if (layer_summary := recording.layer_summary_path(part.start, part.end)).exists():
             files[piece.layer_summary] = layer_summary
         digests = {}
         for name in layout.DEFINED:
-            path = part.path / f"{name}.parquet"
+            path = folder / f"{name}.parquet"
             digests[name] = layout.digest_of(path.read_bytes())
             if (key := piece.definitions(name, digests[name])) not in there.definitions:
                 files[key] = path

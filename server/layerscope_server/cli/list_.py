@@ -8,6 +8,7 @@ import click
 from layerscope_server import text
 from layerscope_server.cli.options import store_option
 from layerscope_server.cli.service_options import tag_option
+from layerscope_server.errors import InputError
 
 if TYPE_CHECKING:
     from layerscope_server.store.folder import Store
@@ -26,18 +27,12 @@ def command(format_: str, tags: dict[str, str], network: str | None, host: str |
     import contextlib
     import json
 
-    from layerscope_server.errors import InputError
-
-    found, damaged = store.listing()
-    entries = []
+    found, unreadable = store.listing()
+    entries, damaged = [], list((unreadable | store.without_a_manifest()).values())
     for recording, manifest in found:
-        if not tags.items() <= manifest.tags.items() or host not in (None, manifest.host):
-            continue
-        with contextlib.suppress(FileNotFoundError):  # removed just now
-            try:
-                entries.append(_entry(recording, manifest))
-            except InputError as error:
-                damaged.append(error)
+        if tags.items() <= manifest.tags.items() and host in (None, manifest.host):
+            with contextlib.suppress(FileNotFoundError):  # removed just now
+                entries.append(_entry(recording, manifest, damaged))
     entries = [entry for entry in entries if network is None or network in entry["networks"]]
     for problem in damaged:
         click.echo(f"warning: {text.printable(str(problem))}", err=True)
@@ -51,12 +46,16 @@ def command(format_: str, tags: dict[str, str], network: str | None, host: str |
         click.echo(text.printable(f"There are no recordings in {store.path}. Try: layerscope demo"), err=True)
 
 
-def _entry(recording: "Recording", manifest: "Manifest") -> dict[str, Any]:
+def _entry(recording: "Recording", manifest: "Manifest", damaged: list[InputError]) -> dict[str, Any]:
     from layerscope_server.store.networks import network_names
 
     parts = recording.parts()
-    summary = parts[-1].summary() if parts and manifest.ending and not recording.unindexed(parts) else None
-    before = base.summary() if (base := recording.base) else None  # summaries count from the stream's start
+    try:
+        summary = parts[-1].summary() if parts and manifest.ending and not recording.unindexed(parts) else None
+        before = base.summary() if (base := recording.base) else None  # summaries count from the stream's start
+    except InputError as error:
+        damaged.append(error)
+        summary = before = None
     return {
         "id": recording.id,
         "started": manifest.started.isoformat(timespec="seconds"),

@@ -6,7 +6,10 @@ import click
 
 from layerscope_server.archive.location import Location
 from layerscope_server.cli.options import archive_option, store_option
+from layerscope_server.cli.output import say
 from layerscope_server.cli.service_options import retention_options
+from layerscope_server.errors import InputError
+from layerscope_server.text import size
 
 if TYPE_CHECKING:
     from layerscope_server.store.folder import Store
@@ -17,7 +20,7 @@ if TYPE_CHECKING:
 @archive_option("--archive", "Remove only what this archive has.")
 @click.option("--dry-run", is_flag=True, help="Only say what would go.")
 @store_option
-def command(max_size: int | None, max_age: int | None, archive: Location | None, dry_run: bool, store: "Store") -> None:
+def command(max_size: int | None, max_age: int | None, archive: Location | None, dry_run: bool, store: "Store") -> int:
     """Remove the oldest data from the store.
 
     Long recordings, live ones too, lose their oldest segments first.
@@ -28,9 +31,21 @@ def command(max_size: int | None, max_age: int | None, archive: Location | None,
     from layerscope_server.store.pruning import carry_out, everything, plan
 
     released = ask_archive(store, archive) if archive else everything
-    cuts = plan(store, max_size, max_age, released)
+    for error in (store.listing()[1] | store.without_a_manifest()).values():
+        say(f"warning: {error}")
+    cuts, failed = plan(store, max_size, max_age, released), False
     for cut in cuts:
-        if dry_run or carry_out(store, cut, released):
-            click.echo(f"{'Would remove' if dry_run else 'Removed'} {cut}")
+        try:
+            if dry_run or carry_out(store, cut, released):
+                click.echo(f"{'Would remove' if dry_run else 'Removed'} {cut}")
+        except InputError as error:
+            say(f"Cannot remove {cut}: {error}")
+            failed = True
     if not cuts:
         click.echo(f"There is nothing to remove{' that the archive has' if archive else ''}.", err=True)
+    if max_size is not None and not dry_run:
+        unreadable = store.listing()[1] | store.without_a_manifest()
+        if (held := sum(each.disk_size() for each in {*store.recordings(), *unreadable})) > max_size:
+            say(f"The store still holds {size(held)}, which is over the limit.")
+            failed |= bool(unreadable)
+    return int(failed)

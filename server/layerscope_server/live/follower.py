@@ -66,10 +66,10 @@ class Follower:
             if not parts or parts[0].start > position:
                 yield None
             for part in parts:
-                with pq.ParquetFile(part.path / "spans.parquet") as file:
+                with pq.ParquetFile(part.file("spans.parquet")) as file:
                     table = file.read(use_threads=False)
                 yield {name: table[name].to_numpy() for name in SPAN_COLUMNS}
-            self.indexer, position = resume_indexer(self._recording, last), last.end
+            self.indexer, position = resume_indexer(last), last.end
         self._offset = max((offset for offset in self._recording.segments() if offset <= position), default=-1)
 
     @contextlib.contextmanager

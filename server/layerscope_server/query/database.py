@@ -12,9 +12,10 @@ from typing import Any, TypeVar
 import duckdb
 
 from layerscope_server.archive.storage import in_parallel
+from layerscope_server.errors import InputError
 from layerscope_server.query.engine import Extent
 from layerscope_server.store.captures import Progress, no_progress
-from layerscope_server.store.snapshot import Index
+from layerscope_server.store.snapshot import Index, LocalIndex
 
 _File = TypeVar("_File", Path, Path | None)
 _MEGABYTES_A_CORE, _LEAST_MEGABYTES = 256, 1200  # past that, DuckDB spills to disk
@@ -110,14 +111,17 @@ class Database:
             yield
         except (duckdb.ParserException, duckdb.CatalogException, duckdb.InterruptException):
             raise
-        except duckdb.Error as error:
+        except (duckdb.Error, UnicodeDecodeError) as error:
             cause = str(error).splitlines()[0]
-            owner = next((index for path, index in self._owners.items() if path in cause), None)
-            if not owner and isinstance(error, duckdb.IOException | duckdb.InvalidInputException):
-                owner = next(iter(self._owners.values()), None)  # not every complaint names its file
-            if not owner:
-                raise
-            raise owner.unreadable(cause) from None
+            named = [index for path, index in self._owners.items() if path in cause]
+            is_about_a_file = bool(named) or isinstance(error, duckdb.IOException | duckdb.InvalidInputException)
+            # Not every complaint names its file, and one about zeroed bytes can be of any kind.
+            for index in {id(each): each for each in named or self._owners.values()}.values():
+                if (is_about_a_file or isinstance(index, LocalIndex)) and (found := index.unreadable(cause)):
+                    raise found from None
+            if is_about_a_file:
+                raise InputError(f"cannot read the spans: {cause}") from None
+            raise
 
 
 @contextlib.contextmanager

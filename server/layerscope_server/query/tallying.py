@@ -26,7 +26,8 @@ _SUBJECTS = f"""
 """
 _DURATIONS = f"""
     SELECT r, kind, network, layer, device_time, CAST(sum(n) AS BIGINT), sum(total), sum(own),
-           CAST(sum(failures) AS BIGINT), min(shortest), max(longest), groupArray(bucket), groupArray(n), min(since), max(until)
+           CAST(sum(failures) AS BIGINT), min(shortest), max(longest),
+           groupArray(bucket), groupArray(n), min(since), max(until)
     FROM (
         SELECT r, kind, network, layer, device_time, {BUCKET} AS bucket, count(*) AS n, sum(wide(duration_ns)) AS total,
                sum(wide(self_ns)) AS own, sum(failed) AS failures, min(duration_ns) AS shortest,

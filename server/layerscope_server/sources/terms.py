@@ -12,10 +12,12 @@ from layerscope_server.archive.location import Location
 from layerscope_server.archive.opening import open_storage
 from layerscope_server.archive.reader import Archived, ArchivedIndex
 from layerscope_server.errors import InputError
+from layerscope_server.logs import log
 from layerscope_server.store.folder import Store
 from layerscope_server.store.manifest import Manifest
 from layerscope_server.store.recording import Recording
 from layerscope_server.store.snapshot import Snapshot, open_snapshot
+from layerscope_server.text import printable
 from layerscope_server.timeline.summary import Summary
 
 DATE, RECORDING = "date", "recording"
@@ -132,11 +134,17 @@ class Terms:
     def in_store(self, store: Store) -> list[Recording]:
         """The oldest first."""
         listed, damaged = store.listing()
-        if damaged:
-            raise InputError(f"cannot tell which recordings match {self.text}: {damaged[0]}")
-        if found := [recording for recording, manifest in reversed(listed) if self.match(recording, manifest)]:
+        found = []
+        for recording, manifest in reversed(listed):
+            try:
+                found += [recording] * self.match(recording, manifest)
+            except InputError as error:
+                damaged[recording] = error
+        for problem in damaged.values():
+            log.warning("%s", printable(f"A recording is left out, though it may match {self.text}: {problem}"))
+        if found:
             return found
-        hint = self._hint([_Stored(*pair) for pair in listed])
+        hint = self._hint([_Stored(*pair) for pair in listed if pair[0] not in damaged])
         raise InputError(
             f"there is no file {self.text}, and no recording in {store.path} matches it{hint}; "
             "to select from an archive, give --from"

@@ -1,5 +1,6 @@
 """A store: a folder of recordings."""
 
+import contextlib
 import fcntl
 import secrets
 import shutil
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from layerscope_server.errors import InputError
 from layerscope_server.store.files import is_locked, locked, read_json, write_json
-from layerscope_server.store.manifest import FORMAT, Manifest, check_format
+from layerscope_server.store.manifest import FORMAT, Manifest, OtherFormatError, check_format
 from layerscope_server.store.recording import Recording
 
 LATEST = "latest"
@@ -41,7 +42,9 @@ class Store:
         path = self.path / "store.json"
         try:
             check_format(read_json(path).get("format"), path)
-        except FileNotFoundError:
+        except OtherFormatError:
+            raise
+        except (FileNotFoundError, InputError):  # Each manifest states the format too.
             return False
         return True
 
@@ -56,24 +59,35 @@ class Store:
         self._check_format()
         return sorted((Recording(p.parent) for p in self._recordings.glob("*/manifest.json")), key=lambda r: r.id)
 
-    def listing(self) -> tuple[list[tuple[Recording, Manifest]], list[InputError]]:
+    def listing(self) -> tuple[list[tuple[Recording, Manifest]], dict[Recording, InputError]]:
         """The recordings, newest first, and what is wrong with any that cannot be read."""
-        found, damaged = [], []
+        found, damaged = [], {}
         for recording in self.recordings():
             try:
                 found.append((recording, recording.manifest()))
             except FileNotFoundError:
                 continue  # removed just now
             except InputError as error:
-                damaged.append(error)
+                damaged[recording] = error
         return sorted(found, key=lambda pair: -pair[1].started_unix_ns), damaged
+
+    def without_a_manifest(self) -> dict[Recording, InputError]:
+        """Folders that have a capture and have lost their manifest. No listing has them, but they take up room."""
+        found = {}
+        for recording in (Recording(path.parent) for path in self._recordings.glob("*/capture")):
+            with contextlib.suppress(FileNotFoundError):
+                if not (recording.manifest_path.exists() or is_locked(recording.path)) and recording.segments():
+                    found[recording] = InputError(f"{recording.manifest_path} is missing")
+        return found
 
     def find(self, name: str) -> Recording:
         """The recording with this id or prefix of one, or the latest."""
         if name == LATEST:
             found, damaged = self.listing()
-            if damaged:
-                raise InputError(f"cannot tell which recording is the latest: {damaged[0]}")
+            for recording, error in damaged.items():
+                if not found or recording.oldest_write_ns() >= found[0][1].started_unix_ns:
+                    other = f"; the latest of the others is {found[0][0].id}" if found else ""
+                    raise InputError(f"cannot tell which recording is the latest: {error}{other}")
             if not found:
                 raise InputError(f"there are no recordings in {self.path}; `layerscope demo` makes one")
             return found[0][0]

@@ -15,6 +15,7 @@ from pathlib import Path
 from layerscope_protocol.errors import RemoteProtocolError
 from layerscope_server.errors import InputError
 from layerscope_server.logs import log
+from layerscope_server.store import checksums
 from layerscope_server.store.captures import Progress, Segments, no_progress
 from layerscope_server.store.compression import OPTIONS, zstd
 from layerscope_server.store.files import locked, replacing, sync
@@ -52,7 +53,7 @@ def index_segments(
 ) -> Indexer:
     """Write the segments at `offsets`, which follow `parts`, into `folder` as one part."""
     previous = parts[-1] if parts else recording.base
-    indexer = resume_indexer(recording, previous) if previous else Indexer()
+    indexer = resume_indexer(previous) if previous else Indexer()
     with contextlib.closing(Segments(recording, indexer.summary.bytes, offsets, progress)) as capture:
         try:
             write_part(folder, indexer, indexer.read(capture.readinto))
@@ -61,16 +62,28 @@ def index_segments(
     return indexer
 
 
-def resume_indexer(recording: Recording, part: Part) -> Indexer:
-    path = part.path / CHECKPOINT
+def make_part(recording: Recording, earlier: list[Part], offset: int, folder: Path) -> Indexer:
+    """Of the one segment at `offset`, with all that a stored part has."""
+    indexer = index_segments(recording, earlier, [offset], folder)
+    with zstd.ZstdFile(folder / CHECKPOINT, "w", options=OPTIONS) as checkpoint:
+        checkpoint.writelines(indexer.checkpoint())
+    checksums.write(folder)
+    return indexer
+
+
+def resume_indexer(part: Part) -> Indexer:
     try:
-        with zstd.ZstdFile(path) as checkpoint:
-            return Indexer(checkpoint)
-    except (zstd.ZstdError, EOFError, ValueError, TypeError, KeyError) as error:
-        remedy = recording.remedy()
-        if part == recording.base:
+        return _resumed(part.file(CHECKPOINT))
+    except (zstd.ZstdError, EOFError, ValueError, TypeError, KeyError, FileNotFoundError) as error:
+        if part.is_base and part.path.exists():
             remedy = "it stands for what was pruned, so only a copy can replace it, and the capture needs it"
-        raise InputError(f"{path} is damaged ({error}); {remedy}") from None
+            raise InputError(f"{part.path / CHECKPOINT} is damaged ({error}); {remedy}") from None
+    return _resumed(part.rebuilt(CHECKPOINT) / CHECKPOINT)  # An old part has no checksum that would have told.
+
+
+def _resumed(path: Path) -> Indexer:
+    with zstd.ZstdFile(path) as checkpoint:
+        return Indexer(checkpoint)
 
 
 def index_next(recording: Recording, on_indexed: Callable[[Summary, Summary], None] = lambda *_: None) -> bool:
@@ -83,9 +96,7 @@ def index_next(recording: Recording, on_indexed: Callable[[Summary, Summary], No
         draft = recording.index / "draft"
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir(parents=True)
-        indexer = index_segments(recording, parts, waiting, draft)
-        with zstd.ZstdFile(draft / CHECKPOINT, "w", options=OPTIONS) as checkpoint:
-            checkpoint.writelines(indexer.checkpoint())
+        indexer = make_part(recording, parts, waiting[0], draft)
         draft.rename(recording.part_path(waiting[0], indexer.summary.bytes))
         recording.remove_outdated()
         previous = parts[-1] if parts else recording.base
@@ -94,6 +105,15 @@ def index_next(recording: Recording, on_indexed: Callable[[Summary, Summary], No
     for problem in indexer.summary.problems[len(before.problems) :]:
         log.warning("%s: %s", recording.id, problem)
     return True
+
+
+def note_a_limit(recording: Recording) -> None:
+    """A live sender is refused as it meets a limit. One that had already gone must not look as if all was well."""
+    with locked(recording.capture):
+        manifest, parts = recording.manifest(), recording.parts()
+        if manifest.ending == Ending.CLOSED and parts and (limit := parts[-1].summary().over_limit):
+            manifest.ending, manifest.fault = Ending.FAULT, limit
+            manifest.write(recording.manifest_path)
 
 
 def compress_next(recording: Recording) -> bool:

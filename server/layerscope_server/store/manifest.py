@@ -17,6 +17,10 @@ from layerscope_server.store.files import read_json, write_json
 FORMAT = 1
 
 
+class OtherFormatError(InputError):
+    """A later release wrote it, so it is not damaged, and must be left alone."""
+
+
 class Ending(StrEnum):
     """How a recording ended."""
 
@@ -101,5 +105,9 @@ class Manifest:
 
 
 def check_format(found: object, path: Path) -> None:
+    if not isinstance(found, int):
+        raise InputError(f"{path} is damaged: it states no format")
     if found != FORMAT:
-        raise InputError(f"{path} has store format {found!r}, and this layerscope reads {FORMAT}: upgrade layerscope")
+        raise OtherFormatError(
+            f"{path} has store format {found!r}, and this layerscope reads {FORMAT}: upgrade layerscope"
+        )

@@ -22,7 +22,7 @@ def network_names(recording: Recording) -> list[str]:
     names = []
     with contextlib.suppress(OSError, InputError, RemoteProtocolError, pa.ArrowException):  # A report gives the cause.
         parts = recording.parts()
-        names = _in_the_table(parts[-1].path / "networks.parquet") if parts else _in_the_opening(recording)
+        names = _in_the_table(parts[-1].file("networks.parquet")) if parts else _in_the_opening(recording)
     return _each_once(names)
 
 

@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from layerscope_server.errors import InputError
-from layerscope_server.store.files import locked, sync
+from layerscope_server.store.files import is_locked, locked, sync
 from layerscope_server.store.folder import Store
 from layerscope_server.store.indexing import index_next
-from layerscope_server.store.recording import OPEN, Recording
+from layerscope_server.store.manifest import OtherFormatError
+from layerscope_server.store.recording import CHECKPOINT, OPEN, SUMMARY, Recording
 from layerscope_server.text import plural, size
 
 Released = Callable[[Recording], float]
@@ -38,12 +39,18 @@ class Cut:
 
 
 def plan(store: Store, max_bytes: int | None, max_seconds: float | None, released: Released = everything) -> list[Cut]:
-    """A segment is as old as its last byte. The one that a live recording is writing always stays."""
-    recordings = dict(store.listing()[0])
-    sizes = {recording: recording.disk_size() for recording in recordings}
-    limits = {recording: released(recording) for recording in recordings}
-    segments = {r: list(_segments(r, manifest.ending is None, limits[r])) for r, manifest in recordings.items()}
-    may_go_whole = {r for r, manifest in recordings.items() if manifest.ending and limits[r] == math.inf}
+    """A segment is as old as its last byte. The one that a live recording is writing always stays.
+
+    A recording with a damaged manifest is treated like any other. One of a later format counts, but stays.
+    """
+    found, damaged = store.listing()
+    damaged |= store.without_a_manifest()
+    live = {recording: manifest.ending is None for recording, manifest in found}
+    sizes = {recording: recording.disk_size() for recording in (*live, *damaged)}
+    live |= {r: is_locked(r.path) for r, error in damaged.items() if not isinstance(error, OtherFormatError)}
+    limits = {recording: released(recording) for recording in live}
+    segments = {recording: list(_segments(recording, live[recording], limits[recording])) for recording in live}
+    may_go_whole = {recording for recording in live if not live[recording] and limits[recording] == math.inf}
     excess = 0 if max_bytes is None else sum(sizes.values()) - max_bytes
     oldest_kept = -1.0 if max_seconds is None else time.time() - max_seconds
     counts, freed = Counter[Recording](), Counter[Recording]()
@@ -74,14 +81,15 @@ def _segments(recording: Recording, live: bool, limit: float) -> Iterator[tuple[
 
 
 def carry_out(store: Store, cut: Cut, released: Released = everything) -> bool:
-    """False if the recording has meanwhile been resumed or removed."""
+    """False if the recording has meanwhile been resumed or removed. Raises if it is too damaged to be cut."""
     try:
         if cut.whole:
-            store.remove([cut.recording], lambda recording: released(recording) == math.inf)
+            with contextlib.suppress(InputError):
+                store.remove([cut.recording], lambda recording: released(recording) == math.inf)
             return not cut.recording.path.exists()
         limit = released(cut.recording)
         return all(_drop_first_segment(cut.recording, limit) for _ in range(cut.segments))
-    except (InputError, FileNotFoundError):
+    except FileNotFoundError:
         return False
 
 
@@ -92,6 +100,8 @@ def _drop_first_segment(recording: Recording, limit: float) -> bool:
     with locked(recording.capture):
         if not (parts := recording.parts()) or parts[0].end > limit:
             return False
+        for name in SUMMARY, CHECKPOINT:
+            parts[0].file(name)  # This is the last chance to rebuild them.
         for path in parts[0].path.iterdir():
             sync(path)
         base = parts[0].path.rename(recording.base_path(parts[0].end))

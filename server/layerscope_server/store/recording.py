@@ -4,12 +4,14 @@ import contextlib
 import os
 import re
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from layerscope_server.errors import InputError
 from layerscope_server.fields import known_fields
+from layerscope_server.store import checksums
 from layerscope_server.store.files import is_locked, read_json
 from layerscope_server.store.manifest import Ending, Manifest
 from layerscope_server.timeline.summary import Summary
@@ -24,8 +26,13 @@ INDEX_VERSION = 1
 """Of a part's tables, counts and checkpoint. The first has no mark."""
 LAYER_SUMMARY_VERSION = 1
 PART = re.compile(r"(\d{16})-(\d{16})(?:\.v(\d+))?")
-CHECKPOINT = "checkpoint.zst"
+CHECKPOINT, SUMMARY = "checkpoint.zst", "summary.json"
+_BASE = "pruned-"
 _LAYER_SUMMARY = re.compile(r"(\d{16})-(\d{16})\.v(\d+)\.zst")
+
+
+def _always(_size: int) -> bool:
+    return True
 
 
 class Part(NamedTuple):
@@ -35,12 +42,45 @@ class Part(NamedTuple):
     start: int
     end: int
 
+    @property
+    def is_base(self) -> bool:
+        return self.path.name.startswith(_BASE)
+
+    def has(self, name: str) -> bool:
+        """Whether it should have this file."""
+        if listed := checksums.read(self.path):
+            return name in listed
+        return ((self.path if listed is None else self.rebuilt(checksums.NAME)) / name).exists()
+
+    def is_sound(self, name: str, worth_reading: Callable[[int], bool] = _always) -> bool:
+        return checksums.is_sound(self.path / name, checksums.read(self.path), worth_reading)
+
+    def file(self, name: str, worth_reading: Callable[[int], bool] = _always) -> Path:
+        """If it is damaged, the part is first rebuilt. `worth_reading` is as in `checksums.is_sound`."""
+        return (self.path if self.is_base or self.is_sound(name, worth_reading) else self.rebuilt(name)) / name
+
+    def check(self, worth_reading: Callable[[int], bool] = _always) -> Path:
+        """The same for every file. Gives their folder."""
+        listed = checksums.read(self.path)
+        names = os.listdir(self.path) if listed is None else listed or [checksums.NAME]
+        damaged = (name for name in names if not checksums.is_sound(self.path / name, listed, worth_reading))
+        return self.rebuilt(name) if (name := next(damaged, None)) else self.path
+
     def summary(self) -> Summary:
-        path = self.path / "summary.json"
-        try:
-            return known_fields(Summary, read_json(path))
-        except TypeError as error:
-            raise InputError(f"{path} is damaged: {error}") from None
+        with contextlib.suppress(TypeError, InputError):
+            if self.is_sound(SUMMARY):
+                return known_fields(Summary, read_json(self.path / SUMMARY))
+        if self.is_base:
+            from layerscope_server.store.indexing import resume_indexer
+
+            return resume_indexer(self).summary
+        return known_fields(Summary, read_json(self.rebuilt(SUMMARY) / SUMMARY))
+
+    def rebuilt(self, damaged: str) -> Path:
+        """Gives the folder that has its files now."""
+        from layerscope_server.store import rebuilding  # late, as it needs the indexer
+
+        return rebuilding.rebuilt(self, damaged)
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,13 +122,13 @@ class Recording:
         return sorted(offset for offset in offsets if offset >= start)
 
     def base_path(self, end: int) -> Path:
-        return self.capture / f"pruned-{end:016d}"
+        return self.capture / f"{_BASE}{end:016d}"
 
     @property
     def base(self) -> Part | None:
         """The summary and checkpoint that stand in for the segments that were pruned."""
-        path = max(self.capture.glob("pruned-*"), default=None)
-        return Part(path, 0, int(path.name.removeprefix("pruned-"))) if path else None
+        path = max(self.capture.glob(f"{_BASE}*"), default=None)
+        return Part(path, 0, int(path.name.removeprefix(_BASE))) if path else None
 
     @property
     def start(self) -> int:
@@ -137,19 +177,9 @@ class Recording:
             if name and int(name[3] or 1) < INDEX_VERSION and int(name[2]) <= replaced_up_to:
                 shutil.rmtree(path)
 
-    def remedy(self) -> str:
-        """What to do about a damaged index. It must stay if the rest of the recording could not rebuild it."""
-        from layerscope_server.store.compression import zstd  # which a relay does not have
-
-        base, offsets = self.base, set(self.segments())
-        try:
-            if base:
-                zstd.decompress((base.path / CHECKPOINT).read_bytes())
-        except (OSError, zstd.ZstdError):
-            return "it cannot be rebuilt, as the checkpoint of what was pruned is damaged: restore that from a copy"
-        if any(part.start not in offsets for part in self.parts()):
-            return "it cannot be rebuilt, as a segment of the capture is missing: restore that from a copy"
-        return f"move {self.index} aside to have it rebuilt"
+    def oldest_write_ns(self) -> int:
+        """It began before this, whatever its manifest says."""
+        return min(path.stat().st_mtime_ns for path in (self.path, *self.capture.glob("*")))
 
     def disk_size(self) -> int:
         total = 0

@@ -15,6 +15,9 @@ from layerscope_server.store.manifest import Ending, Manifest
 from layerscope_server.store.recording import Part, Recording
 from layerscope_server.timeline.summary import Summary
 
+_ALWAYS_CHECKED = 8 << 20
+"""Bytes of one snapshot's files. Beyond that, a checksum is worked out only if a file's size or date has changed."""
+
 
 class Range(Protocol):
     """Offsets in a stream."""
@@ -48,23 +51,37 @@ class Index(Protocol):
     def layer_summaries(self, part: int) -> Iterator[bytes]:
         """Those that may begin with this part, the longest first."""
 
-    def unreadable(self, cause: str) -> InputError:
-        """The error for one of these files."""
+    def unreadable(self, cause: str) -> InputError | None:
+        """The error, if one of these files may be why an engine gave this complaint."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class LocalIndex:
     """The parts of a recording in a store, or those that were just made for a file."""
 
     parts: Sequence[Part] = ()
     recording: Recording | None = None
     remote = False
+    _checked_bytes = 0
 
     def table(self, name: str, part: int) -> Path:
-        return self.parts[part].path / f"{name}.parquet"
+        own, file = self.parts[part], f"{name}.parquet"
+        return own.file(file, self._is_worth_reading) if self._is_stored(own) else own.path / file
+
+    def _is_stored(self, part: Part) -> bool:
+        return bool(self.recording and part.path.parent == self.recording.index)
+
+    def _is_worth_reading(self, size: int) -> bool:
+        self._checked_bytes += size
+        return self._checked_bytes <= _ALWAYS_CHECKED
+
+    def check(self) -> None:
+        """Rebuild now whatever has been changed, or raise."""
+        for part in filter(self._is_stored, self.parts):
+            part.check(lambda _: False)
 
     def attributes(self, part: int) -> Path | None:
-        return path if (path := self.table("attributes", part)).exists() else None
+        return self.table("attributes", part) if self.parts[part].has("attributes.parquet") else None
 
     def definitions(self, name: str) -> Path:
         return self.table(name, -1)
@@ -79,10 +96,14 @@ class LocalIndex:
     def _layer_summaries(self) -> dict[int, list[int]]:
         return self.recording.layer_summaries() if self.recording else {}
 
-    def unreadable(self, cause: str) -> InputError:
+    def unreadable(self, cause: str) -> InputError | None:
         if not self.recording:
-            return InputError(f"cannot read a temporary file: {cause}")
-        return InputError(f"cannot read the index of {self.recording.id}: {cause}; {self.recording.remedy()}")
+            return None
+        from layerscope_server.store.rebuilding import rebuild_what_cannot_be_read
+
+        if rebuild_what_cannot_be_read(list(filter(self._is_stored, self.parts))):
+            return InputError(f"the index of {self.recording.id} was damaged, and is now rebuilt: ask again")
+        return None
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,7 +19,7 @@ from layerscope_server.errors import InputError
 from layerscope_server.logs import log
 from layerscope_server.store import pruning
 from layerscope_server.store.folder import Store
-from layerscope_server.store.indexing import compress_next, index_next, recover
+from layerscope_server.store.indexing import compress_next, index_next, note_a_limit, recover
 from layerscope_server.store.recording import Recording
 from layerscope_server.timeline.summary import Summary
 from layerscope_server.upkeep.summaries import summarise_next
@@ -87,6 +87,8 @@ class Worker:
 
         if recording.manifest_path.exists() and index_next(recording, indexed):
             return True
+        if recording in self._noticed and recording.manifest_path.exists():
+            note_a_limit(recording)
         self._tell({"id": recording.id, "end": None})
         return False
 
