@@ -78,7 +78,7 @@ typedef struct {
     unsigned long long network, entity, subject;
     int kind, slot;
     uint32_t phase;
-    char unloaded;
+    char unloaded, on_parents_thread;
 } Site;
 
 enum { NEW, KEPT, DROPPED, SAMPLED_OUT, SKIPPED };

@@ -308,6 +308,7 @@ static PyMemberDef site_members[] = {
     MEMBER(Site, network, T_ULONGLONG, READONLY),
     MEMBER(Site, entity, T_ULONGLONG, READONLY),
     MEMBER(Site, unloaded, T_BOOL, 0),
+    MEMBER(Site, on_parents_thread, T_BOOL, 0),
     {0},
 };
 

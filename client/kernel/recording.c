@@ -197,7 +197,8 @@ PyObject *span_enter(Span *span)
         return enter_again(span);
     }
     span->epoch = queue->epoch;
-    span->thread = (uint32_t)state->native_thread_id;
+    bool elsewhere = span->given_parent && span->site->on_parents_thread && span->given_parent->guid;
+    span->thread = elsewhere ? span->given_parent->thread : (uint32_t)state->native_thread_id;
     span->task = cell->task;
     uint64_t head = nest(span, cell->latest);
     /* A callback may record spans of its own, and so replace the cell. */

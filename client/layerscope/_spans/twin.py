@@ -175,6 +175,8 @@ class Site:
         self.slot = slot
         self.boundary: tuple[Site, ...] = ()
         self.unloaded = False
+        self.on_parents_thread = False
+        """Its spans are recorded afterwards, by any thread, and ran on that of the parent which they are given."""
         self._plain = kind == EXECUTION and slot < 0
         self._phase = 0
 
@@ -377,6 +379,8 @@ class Span:
             return again
         given_parent, start, _, device, valid = details.options
         place = _Place(queue)
+        if given_parent and site.on_parents_thread and given_parent._guid:
+            place.thread = given_parent._place.thread
         head, root, inference = _nest(site, outer, given_parent, MEASURED if device else start)
         fresh = _workloads_needed(site, inference)
         fate = _decide(site, inference, 1 + len(fresh), valid)
