@@ -33,6 +33,7 @@ class Run:
     """What `profile` gives. Once its block has ended, print it, or leave it as the value of a notebook's cell."""
 
     def __init__(self, path: str | os.PathLike[str] | None) -> None:
+        self._is_temporary = path is None
         if path is None:
             folder = tempfile.mkdtemp(prefix="layerscope-")
             weakref.finalize(self, _remove, folder, os.getpid())
@@ -65,7 +66,9 @@ class Run:
 
     def table(self, *flags: str) -> str:
         """The same as text."""
-        return self._ask("table", *flags).rstrip("\n")
+        text = self._ask("table", *flags).rstrip("\n")
+        # A command would be of no use for a file that goes with this object.
+        return text.partition("\n\nNext: ")[0] if self._is_temporary else text
 
     def __str__(self) -> str:
         return self.table()

@@ -2,11 +2,14 @@
 
 import os
 import threading
+from contextvars import ContextVar
 
 from layerscope._client import Client, connect
+from layerscope._spans.kernel import Span
 
 _shared: Client | None = None
 _connecting = threading.RLock()
+serving: ContextVar[tuple[Client, Span] | None] = ContextVar("layerscope HTTP request", default=None)
 
 
 def shared_client() -> Client:

@@ -1,5 +1,6 @@
 """An ASGI middleware that makes each HTTP request a named span. See `docs/services.md`."""
 
+import contextlib
 import functools
 import os
 import re
@@ -8,7 +9,7 @@ from typing import Any
 
 from layerscope import _lifecycle
 from layerscope._client import Client
-from layerscope._shared_client import shared_client
+from layerscope._shared_client import serving, shared_client
 from layerscope_protocol.attributes import REQUEST, Key
 
 __all__ = ["Middleware"]
@@ -18,6 +19,7 @@ _Receive = Callable[[], Awaitable[_Message]]
 _Send = Callable[[_Message], Awaitable[None]]
 _App = Callable[[_Message, _Receive, _Send], Awaitable[None]]
 
+_NO_ROUTE = "(not found)"
 _SEEN = "layerscope.recorded"
 """In a scope, so that a second middleware inside the first adds nothing."""
 # W3C Trace Context: version, trace id, parent id and flags. Only a later version may have more after them.
@@ -47,16 +49,21 @@ async def _serve(app: _App, client: Client | None, scope: _Message, receive: _Re
         kind = message.get("type")
         if kind == "http.response.start":
             answered = True
-            span.set(Key.ROUTE.value, _route(scope))
-            span.set(Key.STATUS.value, int(message.get("status", 0)))
+            status = int(message.get("status", 0))
+            span.set(Key.ROUTE.value, _NO_ROUTE if status == 404 and "route" not in scope else _route(scope))
+            span.set(Key.STATUS.value, status)
         await send(message)
         if kind == "http.response.body" and not message.get("more_body"):
             span.__exit__(None, None, None)  # The caller does not wait for a background task that follows.
 
-    with (client or shared_client()).span(REQUEST, attributes=_identity(scope)) as span:
+    client = client or shared_client()
+    with client.span(REQUEST, attributes=_identity(scope)) as span:
+        token = serving.set((client, span))
         try:
             return await app(scope, receive, send_and_note)
         finally:
+            with contextlib.suppress(ValueError):  # A coroutine that is collected is closed in another context.
+                serving.reset(token)
             if not answered:
                 span.set(Key.ROUTE.value, _route(scope))
 

@@ -28,6 +28,8 @@ class Key(StrEnum):
     TOKENS = "tokens"
     CONTEXT = "context"
     SEQUENCES = "sequences"
+    PROMPT_TOKENS = "prompt_tokens"
+    NEW_TOKENS = "new_tokens"
     PIPELINE = "pipeline"
     REQUEST = "request"
     TRACE = "trace"

@@ -82,6 +82,8 @@ def _character(found: re.Match[str]) -> str:
     return chr(int(found[1], 16)).encode(errors="backslashreplace").decode()
 
 
+OWN_WORK = "layerscope: "
+"""Starts the name of a span in which the client itself holds the program up."""
 NODES_AWAITED = (
     "ONNX Runtime's node times have not come. A session sends them after its first runs, or at a normal exit; "
     "LAYERSCOPE_PROFILE_RUNS=N sends them after N."

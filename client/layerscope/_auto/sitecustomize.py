@@ -54,6 +54,7 @@ _INSTRUMENTERS = {
     "torch": _instrument_torch,
     "onnxruntime": _instrument_onnxruntime,
     "transformers.generation.utils": instrument_generation,
+    "transformers.generation.streamers": instrument_pipelines,
     "transformers.pipelines.base": instrument_pipelines,
     "uvicorn.config": _instrument_uvicorn,
     "starlette.applications": _instrument_starlette,

@@ -12,8 +12,9 @@ from typing import Any
 
 from layerscope._client import Client
 from layerscope._network import Network
+from layerscope_protocol.labels import OWN_WORK
 
-_LOADING = "layerscope: loading the model for node times"
+_LOADING = f"{OWN_WORK}loading the model for node times"
 _NOTE = "For each later window of node times the model was loaded again, and its first run after that was slower."
 
 

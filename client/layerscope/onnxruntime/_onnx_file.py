@@ -58,7 +58,11 @@ def _nodes(data: Data, graph: _Stretch) -> Iterator[FileNode]:
             [_text(data, each) for each in fields.get(number, ())] for number in (_NAME, _OP, _INPUT, _OUTPUT)
         )
         scopes = ast.literal_eval(_entries(data, fields.get(_METADATA, [])).get(_SCOPES, "[]"))
-        yield FileNode("".join(name), "".join(op), inputs, outputs, str(scopes[-2]) if scopes[1:] else None)
+        scope = str(scopes[-2]) if scopes[1:] else None
+        # A convolution into which the exporter has folded a normalisation has that one's scope, and its own weights.
+        if scope is not None and "batch_norm" in str(scopes[-1]) and "".join(op).startswith("Conv"):
+            scope = next((each.removesuffix(".weight") for each in inputs[1:2] if each.endswith(".weight")), scope)
+        yield FileNode("".join(name), "".join(op), inputs, outputs, scope)
 
 
 def _entries(data: Data, pairs: list[_Stretch]) -> dict[str, str]:

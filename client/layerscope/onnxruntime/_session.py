@@ -190,7 +190,7 @@ class InferenceSession(PlainSession):  # type: ignore[misc]
                 file = on_failure.enter_context(open(os.path.join(folder, max(made)), "rb", buffering=0))
                 origin = on_our_clock(self.get_profiling_start_time_ns(), began)
                 self._layerscope_window = ProfileWindow(
-                    network, runs, most_growth, file, origin, self._layerscope_layers, self._layerscope_graph
+                    client, network, runs, most_growth, file, origin, self._layerscope_layers, self._layerscope_graph
                 )
                 on_failure.pop_all()
             self._layerscope_ending = functools.partial(_end_window, weakref.ref(self))

@@ -16,16 +16,18 @@ from collections import Counter
 from collections.abc import Callable
 from typing import BinaryIO, NamedTuple
 
+from layerscope._client import Client
 from layerscope._network import Layer, Network
 from layerscope._spans.kernel import Span
 from layerscope.onnxruntime._graph import Graph
-from layerscope_protocol.labels import NODES_AWAITED
+from layerscope_protocol.labels import NODES_AWAITED, OWN_WORK
 from layerscope_protocol.onnxruntime_events import read_events
 from layerscope_protocol.onnxruntime_profile import Execution, Interval, Node, Profile
 
 _PATIENCE = 2.0
 """Seconds that a thread waits for the runs under way, before it leaves the ending to one of those."""
 _CHUNK = 1 << 16
+_READING = f"{OWN_WORK}reading node times"
 _GROWN = "Node times ended early, as the process had grown while ONNX Runtime's profiler held them."
 
 
@@ -49,6 +51,7 @@ class ProfileWindow:
 
     def __init__(
         self,
+        client: Client,
         network: Network,
         size: int,
         most_growth: int,
@@ -58,7 +61,7 @@ class ProfileWindow:
         graph: Graph | None,
     ) -> None:
         self.ended = False
-        self._most_growth = most_growth
+        self._client, self._most_growth = client, most_growth
         self._network, self._size, self._file = network, size, file
         self._origin, self._knows_origin = origin_ns or 0, origin_ns is not None
         self._layers, self._graph = layers, graph
@@ -101,7 +104,8 @@ class ProfileWindow:
                 self._runs.append(run)
             due = self._closing and not self._running
         if due:
-            self.end(end_profiling)
+            with self._client.span(_READING):
+                self.end(end_profiling)
 
     def end(self, end_profiling: Callable[[], None], *, patient: bool = True) -> None:
         with self._gate:
@@ -160,6 +164,7 @@ class ProfileWindow:
                 layer = self._layers[key] = self._network.layer(
                     node.name, op=node.op, backend=node.provider, shapes=node.shapes, parent=container
                 )
+                layer._site.on_parents_thread = True
             start, end = self._origin + start, self._origin + end
             with layer.run(parent=parent, start_ns=start, end_ns=end, device_time=node.device) as span:
                 self._record(profile, children, span, layer)

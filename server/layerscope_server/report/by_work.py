@@ -5,18 +5,19 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from layerscope_protocol.attributes import Key
+from layerscope_protocol.attributes import REQUEST, Key
 from layerscope_server.query.conditions import Piece
 from layerscope_server.query.durations import Array, times_of
 from layerscope_server.query.grouping import Grouping
 from layerscope_server.query.measurements import Measurements, Member
 from layerscope_server.query.measuring import selected_frames
-from layerscope_server.query.requests import Requests, read_requests
+from layerscope_server.query.requests import Requests, enclosing, read_requests
 from layerscope_server.query.selection import Selection
 from layerscope_server.query.splitting import pieces_of
 from layerscope_server.query.work import SIZES, read_work
 from layerscope_server.report import generation, model, routes
 from layerscope_server.report.networks import fill_network
+from layerscope_server.text import plural
 
 _LARGER = 1.5  # times the median's size, from which a slow first inference may only have had more to do
 
@@ -66,6 +67,14 @@ class Served:
     def routes(self) -> list[model.Route]:
         return routes.routes(self._of.values())
 
+    def notes(self) -> Iterator[str]:
+        served = [(requests, selected) for requests, selected in self._of.values() if _serves(requests)]
+        if count := sum(_between_requests(requests, selected) for requests, selected in served):
+            yield (
+                f"{plural(count, 'inference')} ran during requests but in none of them, as on a thread that does not "
+                'know its request. "In inference" lacks their time.'
+            )
+
     def generation(self, members: Sequence[Member]) -> dict[int, model.Generation]:
         """By common id."""
         return generation.add_up(
@@ -83,6 +92,19 @@ class Served:
                 requests, selected = self._of[id(snapshot)]
                 starts, (since, until) = requests.work.starts, member.period
                 yield member, requests, selected & (starts >= since) & (starts <= until)
+
+
+def _serves(requests: Requests) -> bool:
+    return bool(requests.work.names.equals(REQUEST).any())
+
+
+def _between_requests(requests: Requests, selected: Array) -> int:
+    """How many inferences began while a request was open, and are in none."""
+    work = requests.work
+    is_request = work.names.equals(REQUEST)
+    starts = work.starts[requests.is_top & selected & (enclosing(work, is_request)[0] == -1)]
+    opened, closed = np.sort(work.starts[is_request]), np.sort((work.starts + work.durations)[is_request])
+    return int((opened.searchsorted(starts, "right") > closed.searchsorted(starts, "right")).sum())
 
 
 def split_times(selection: Selection, key: str, members: Sequence[Member]) -> dict[int, list[model.Split]]:

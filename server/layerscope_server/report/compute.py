@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from layerscope_protocol.attributes import Key
-from layerscope_protocol.labels import ARMNN_INFO, NODES_AWAITED
+from layerscope_protocol.labels import ARMNN_INFO, NODES_AWAITED, OWN_WORK
 from layerscope_server.query import caveats
 from layerscope_server.query.caveats import Loss
 from layerscope_server.query.durations import Times
@@ -19,7 +19,7 @@ from layerscope_server.report.findings import SLOW_FIRST
 from layerscope_server.report.networks import fill_network, inferences_of
 from layerscope_server.store.captures import Progress, no_progress
 from layerscope_server.store.snapshot import Snapshot
-from layerscope_server.text import each_once, plural
+from layerscope_server.text import duration, each_once, plural
 
 _MOST_WITH_LAYERS = 20
 _NO_SAMPLES = Samples(0, 0, None, None, None, 0)
@@ -58,6 +58,13 @@ def build_report(
             network.generation.phases = phases.get(network.id, [])
     if generation and (report.loss.sampled_out or report.loss.dropped):
         report.notes.append("Steps are missing, so too few tokens are counted, and too much time outside the model.")
+    own_ns = sum(span.total_ns for span in report.spans if span.name.startswith(OWN_WORK))
+    if own_ns and (generation or report.requests):
+        report.notes.append(
+            f"layerscope itself held requests up for {duration(own_ns)}, to get node times. That counts as time outside "
+            "the model. LAYERSCOPE_PROFILE_RUNS=0 does without."
+        )
+    report.notes += served.notes()
     return report
 
 

@@ -12,7 +12,7 @@ from layerscope_server.query.requests import DECODE, ENCODE, PREFILL, Requests
 from layerscope_server.report.model import Generation
 from layerscope_server.report.routes import inference_times
 
-KEYS = (Key.TOKENS, Key.BATCH, Key.SEQUENCES)
+KEYS = (Key.TOKENS, Key.BATCH, Key.SEQUENCES, Key.PROMPT_TOKENS, Key.NEW_TOKENS)
 """What it needs beside those of `read_requests`."""
 
 
@@ -71,12 +71,19 @@ def _of_steps(requests: Requests, steps: Array) -> Generated:
     has_span = ~work.is_inference[places]
     last_ends = np.maximum.reduceat(ends, openings)
     lengths = np.where(has_span, work.durations[places], last_ends - work.starts[places])
+    # Where a step may give several tokens, only the request itself can say how many there were.
+    own, prompt, new = np.searchsorted(places, of), *(work.column(key).numbers()[places] for key in KEYS[-2:])
+    counted_prompt = np.bincount(own[prompts], np.nan_to_num(tokens * rows)[prompts], len(places))
+    counted_new = np.bincount(own[yields], rows[yields], len(places))
+    has_own = has_span & ~np.isnan(new)
+    gaps = ends[later] - ends[later - 1]
+    steps_a_token = np.where(has_own, np.minimum((counted_new - 1).clip(1) / np.fmax(new - 1, 1), 1), 1)[own[later]]
     return Generated(
         requests=len(places),
-        prompt_tokens=int(np.nansum((tokens * rows)[prompts])),
-        generated_tokens=int(rows[yields].sum()),
+        prompt_tokens=int(np.where(has_own & ~np.isnan(prompt), prompt, counted_prompt).sum()),
+        generated_tokens=int(np.where(has_own, new, counted_new).sum()),
         first_tokens=(ends[first] - work.starts[of[first]]).clip(0),
-        next_tokens=(ends[later] - ends[later - 1]).clip(0),
+        next_tokens=np.where(steps_a_token < 1, (gaps * steps_a_token).astype(np.int64), gaps).clip(0),
         total_ns=sum(lengths.tolist()),
         inference_ns=sum(inference_times(requests, requests.nearest, places, lengths).tolist()),
     )

@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 
 from layerscope_protocol.attributes import GENERATE, REQUEST, Key
+from layerscope_protocol.labels import OWN_WORK
 from layerscope_server.query.conditions import Piece
 from layerscope_server.query.durations import Times
 from layerscope_server.query.grouping import NO_GROUP
@@ -93,6 +94,7 @@ def _sections(report: Report, showing: Showing, asked: Sequence[str]) -> Iterato
     # A call of `generate` and a service's request have figures of their own above.
     told = {GENERATE} if any(network.generation for network in networks) else set()
     told |= {REQUEST} if report.requests else set()
+    told |= {span.name for span in report.spans if span.name.startswith(OWN_WORK)}  # A note tells where they matter.
     if spans := [(x.name, x) for x in report.spans if x.name not in told or not showing.fits_a_screen]:
         yield _minor(spans_section("Named spans", "Span", list(spans)), "named spans")
     if counters := [_counter(counter) for counter in report.counters if counter.samples]:
