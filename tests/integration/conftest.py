@@ -4,6 +4,7 @@ import subprocess
 import pytest
 
 from tests import program
+from tests.viewer.browser import chromium
 
 
 @pytest.fixture(scope="session")
@@ -12,6 +13,13 @@ def driver(missing):
         return program.build_armnn_driver()
     except (OSError, subprocess.CalledProcessError) as error:
         missing(f"needs g++, libarmnn-dev and libarmnn-cpuref-backend22: {error}")
+
+
+# Playwright keeps an event loop running in this thread, so it ends with each file's tests.
+@pytest.fixture(scope="module")
+def browser(missing):
+    with chromium(missing) as browser:
+        yield browser
 
 
 @pytest.fixture

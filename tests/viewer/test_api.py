@@ -2,18 +2,23 @@
 
 import contextlib
 import json
+import math
 import os
+from urllib.parse import quote
 
 import psutil
 import pytest
 import trio
 
+from layerscope_protocol import packets
 from layerscope_server.store.appender import Appender
 from layerscope_server.store.manifest import Manifest
-from layerscope_server.viewer import tracks
+from layerscope_server.viewer import listing, tracks
+from layerscope_server.viewer.list_order import ORDERS
 from layerscope_server.viewer.messages import Question
+from layerscope_server.viewer.open_recordings import OpenRecordings
 from layerscope_server.viewer.page_json import encode
-from layerscope_server.viewer.pages import open_pages
+from layerscope_server.viewer.pages import Pages, open_pages
 from layerscope_server.viewer.questions import Asker
 from tests import program
 from tests.selections import selected
@@ -57,9 +62,78 @@ def test_finding_a_span(viewer, shown):
     def find(query):
         return viewer.json(f"/{shown.planted}/find?{query}")["span"]
 
-    assert find(f"q=CONV&time_ns={PERIOD + 1020}") == {"start_ns": 2 * PERIOD + 1020, "duration_ns": 100_100}
+    found = find(f"q=CONV&time_ns={PERIOD + 1020}")
+    assert found.items() >= {"name": "conv", "number": 3, "start_ns": 2 * PERIOD + 1020, "duration_ns": 100_100}.items()
+    assert viewer.json(f"/{shown.planted}/span?id={found['id']}")["span"] == found
+    assert find(f"q=conv&time_ns={80 * PERIOD}") is None
     assert find(f"q=conv&time_ns={PERIOD + 1020}&backwards=1")["start_ns"] == 1020
     assert find("q=%25") is None
+
+
+@pytest.mark.parametrize(
+    ("q", "expected"),
+    [
+        ("loading", ("load", "loading detector", None)),
+        ("#101", ("inference", "detector", 101)),
+        ("tracker #2", ("inference", "tracker", 2)),
+        ("twin #2", ("execution", "twin #2", 1)),
+        ("#2 TWIN", ("execution", "twin #2", 1)),
+        ("conv stem", ("execution", "stem conv", 1)),
+        ("detector", ("load", "loading detector", None)),
+        ("decode", ("named", "decode", None)),
+        ("tracker #101", None),
+        ("twin #3", None),
+        ("stem twin", None),
+    ],
+)
+def test_a_search_means_what_the_timeline_shows(viewer, shown, q, expected):
+    span = viewer.json(f"/{shown.busy}/find?q={quote(q)}")["span"]
+    assert (span and (span["kind"], span.get("title", span["name"]), span.get("number"))) == expected
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+def test_a_search_meets_spans_that_start_together_and_then_wraps(tmp_path, backwards):
+    def walk(pages):
+        answers = [pages.find("conv", time_ns=1000 if backwards else -1, backwards=backwards)]
+        for _ in range(3):
+            last = answers[-1]["span"]
+            answers.append(pages.find("conv", last["start_ns"], backwards, after=last["id"], wrap=True))
+        return [(answer["span"]["duration_ns"], answer["wrapped"]) for answer in answers]
+
+    stream = Stream()
+    network, _, (_, workload, _) = stream.chain(["in", "conv", "out"])
+    for stream.thread in 1, 2, 3:
+        stream.span(workload, stream.inference(network, 0, 100), 10, 10 + stream.thread)
+    order = [3, 2, 1] if backwards else [1, 2, 3]
+    assert pages_of(stream, tmp_path, walk) == [*((ns, False) for ns in order), (order[0], True)]
+
+
+def test_a_selection_that_the_collector_did_not_make_is_told_from_the_samples(tmp_path):
+    """Counter 0 is sampled every 5 s until 3 s before the end. Counter 1 was, every 100 ms, at the start."""
+    stream = Stream()
+    stream.inference(stream.network(), 0, 18 * 10**9)
+    samples = [(1, 0), (1, 100), (1, 200), (0, 5000), (0, 10_002), (0, 15_001)]
+    for counter, ms in samples:
+        stream.commit()
+        stream.packets.append(packets.encode(packets.PeriodicCapture(ms * 10**6, ((counter, 1),))))
+    assert pages_of(stream, tmp_path, Pages.sampled) == {"ids": ["0"], "period_ms": 5000, "estimated": True}
+
+
+def test_the_list_is_sorted_before_it_is_cut_into_pages(store, tmp_path, monkeypatch):
+    def processes(sort):
+        pages = [answers.recordings(sort=sort, offset=offset) for offset in (0, 2)]
+        return [row["process"] for page in pages for row in page["rows"]]
+
+    monkeypatch.setattr(listing, "_PAGE", 2)
+    for process, inferences in ("run10", 2), ("run9", 3), ("Run11", 1):
+        recordings.add(store, recordings.write_plain(tmp_path / "plain.bin", process, inferences))
+    answers = listing.Listing(OpenRecordings(store))
+    monkeypatch.setattr(listing, "_COUNTING_SECONDS", 0)
+    assert answers.recordings(sort="inferences")["uncounted"] == 3
+    monkeypatch.setattr(listing, "_COUNTING_SECONDS", math.inf)
+    assert processes("-inferences") == processes("process") == ["run9", "run10", "Run11"]
+    assert processes("spans") == processes("-process") == ["Run11", "run10", "run9"]
+    assert all(len(processes(order)) == 3 for order in ORDERS)
 
 
 def pages_of(stream, tmp_path, question):

@@ -11,15 +11,11 @@ from layerscope_server.text import printable
 from layerscope_server.viewer import offline
 from tests import captures, program
 from tests.selections import selected
+from tests.viewer import recordings
 from tests.viewer.browser import Viewer, column, figures, press, settle, visit
 from tests.viewer.recordings import MARKUP, PERIOD, SLOW
 
 LEFT, RIGHT, TOP = 132, 120, 10  # the latency chart's margins
-
-
-@pytest.fixture
-def show(page, viewer):
-    return lambda path: visit(page, f"{viewer.url}#/{path}")
 
 
 def click_the_slow_point(page):
@@ -37,12 +33,12 @@ def click_the_slow_point(page):
 def test_the_list_is_searched_and_opened_from_the_keyboard(page, show, shown):
     show("")
     ids = column(page, "Recordings", "Id")
-    assert (ids[:2], len(ids)) == ([shown.slower, shown.planted], 9)
+    assert (ids[:2], len(ids)) == ([shown.slower, shown.planted], 10)
     assert column(page, "Recordings", "Process")[0] == MARKUP
     assert "1 incomplete inference" in column(page, "Recordings", "Loss")[ids.index(shown.lossy)]
-    press(page, "/", *"plant", "Escape")
+    press(page, "/", *"plant", "Enter")
     assert (column(page, "Recordings", "Inferences"), page.url[-9:]) == (["80"], "/?q=plant")
-    press(page, "j", "Enter")
+    press(page, "Enter")
     expect(page.get_by_role("heading", level=1)).to_have_text("planted")
 
 
@@ -160,6 +156,19 @@ def test_an_export_is_a_download(page, show, shown):
         page.get_by_role("link", name="csv").click()
     assert download.value.suggested_filename == f"layerscope-{shown.planted}.csv"
     assert len(list(csv.DictReader(download.value.path().read_text().splitlines()))) == 80 * 6
+
+
+def test_an_export_that_fails_says_why(page, store, tmp_path):
+    name = recordings.add(store, recordings.write_plain(tmp_path / "plain.bin", "plain", 1))
+    page.on("download", lambda download: page.complaints.append(download.url))
+    with Viewer("--store", store.path) as viewer:
+        visit(page, f"{viewer.url}#/r/{name}")
+        page.get_by_role("button", name="Export").click()
+        store.remove([store.recording(name)])
+        page.get_by_role("link", name="csv").click()
+        expect(page.get_by_role("dialog").get_by_role("alert")).to_contain_text("csv export failed: there is no rec")
+        viewer.stop()
+    assert "404" in page.complaints.pop()
 
 
 def test_the_theme_follows_the_system_until_it_is_switched(page, show):
