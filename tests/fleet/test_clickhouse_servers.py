@@ -2,6 +2,7 @@
 
 import base64
 import http.server
+import re
 import threading
 from urllib.parse import parse_qsl, urlsplit
 
@@ -13,8 +14,6 @@ from tests.fleet.fleets import archive, fleet, record, segments, steady
 from tests.fleet.seaweed import KEY, SECRET
 
 OWN_ROLE = "s3_allow_server_credentials_in_user_queries"
-BEFORE = {"query_plan_join_swap_table": "false", "use_hive_partitioning": "0"}
-"""What the releases without a setting do, from `system.settings_changes`."""
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
@@ -39,14 +38,16 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             return 403, b"Code: 516. DB::Exception: Authentication failed. (AUTHENTICATION_FAILED)"
         if unknown := settings.keys() & lacks:
             return 404, f"Code: 115. DB::Exception: Unknown setting {unknown}. (UNKNOWN_SETTING)".encode()
+        if self.server.release.startswith("24.") and re.search(r"-> [^,]* AS \w+, \w+ AS \(", query):
+            return 501, b"Code: 1. DB::Exception: A view cannot use a lambda from its parent. (UNSUPPORTED_METHOD)"
         if "s3(" in query and OWN_ROLE not in lacks and settings.get(OWN_ROLE) != "1":
             return 403, f"Code: 497. DB::Exception: {'Not allowed. ' * 30}`{OWN_ROLE}`.. (ACCESS_DENIED)".encode()
         if "s3(" in query:
             return 500, b"Code: 499. DB::Exception: Access Denied. (S3_ERROR)"
-        in_force = {name: BEFORE[name] for name in lacks if name in BEFORE} | settings
-        kept = [f"{name} = '{in_force[name]}'" for name in in_force.keys() & clickhouse._SETTINGS.keys()]
+        kept = [f"{name} = '{settings[name]}'" for name in settings.keys() & clickhouse._SETTINGS.keys()]
         text, _, format_ = query.partition("\n FORMAT ")
         text = text.replace("FROM system.settings", f"FROM system.settings WHERE NOT has({['', *lacks]}, name)")
+        text = text.replace("version()", f"'{self.server.release}'")
         text += f" SETTINGS {', '.join(kept)}" * bool(kept)
         self.server.settings |= settings
         return 200, chdb.query(text, format_.strip() or "TabSeparated").bytes()
@@ -60,7 +61,7 @@ def server(chdb, store):
     """`lacks` names the settings that its release does not know."""
     record(store, segments(steady(5), steady(7)))
     with http.server.HTTPServer(("127.0.0.1", 0), _Handler) as server:
-        server.queries, server.settings, server.lacks = [], {}, []
+        server.queries, server.settings, server.release, server.lacks = [], {}, "26.11.1.1", []
         server.address = f"127.0.0.1:{server.server_port}"
         server.url = f"http://me:hunter%2F2@{server.address}"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
@@ -68,16 +69,19 @@ def server(chdb, store):
         server.shutdown()
 
 
-@pytest.mark.parametrize(
-    "lacks",
-    [[], ["query_plan_join_swap_table"], ["query_plan_join_swap_table", "use_hive_partitioning"]],
-    ids=["current", "before-24.12", "before-24.8"],
-)
-def test_a_server_gets_the_settings_that_it_knows(store, folder, server, lacks):
+@pytest.mark.parametrize(("release", "lacks"), [("26.11.1.1", []), ("24.8.4.1", ["query_plan_join_swap_table"])])
+def test_a_server_gets_only_what_its_release_knows(store, folder, server, release, lacks):
     archive(store, folder)
-    server.lacks = lacks
+    server.release, server.lacks = release, lacks
     assert fleet(folder, engine=server.url) == fleet(folder)
     assert clickhouse._SETTINGS.keys() - server.settings.keys() == set(lacks)
+
+
+def test_a_server_that_is_too_old_is_told_so(store, folder, server):
+    archive(store, folder)
+    server.release = "24.3.18.7"
+    with pytest.raises(InputError, match=r"ClickHouse 24\.3\.18\.7 is too old: this needs 24\.8 or later"):
+        fleet(folder, engine=server.url)
 
 
 def test_a_server_gets_its_own_password_and_no_other(store, bucket, server, monkeypatch):

@@ -27,8 +27,9 @@ _SETTINGS = {
     "prefer_column_name_to_alias": 1,
     "query_plan_join_swap_table": "false",  # what is small is already on the right
 }
-_LATER_SETTINGS = {"use_hive_partitioning", "query_plan_join_swap_table"}
-"""From 24.8 and 24.12. A server that lacks one already does what it asks for, and would refuse its name."""
+_OLDEST = "24.8"
+_LATER_SETTINGS = {"query_plan_join_swap_table"}
+"""From 24.12. A server that lacks one already does what it asks for, and would refuse its name."""
 _OWN_ROLE = "s3_allow_server_credentials_in_user_queries"
 _OWN_ROLE_REFUSED = (
     "the server may not read S3 with its own role. Give it keys for this bucket in the <s3> of its configuration, "
@@ -71,6 +72,8 @@ def open_clickhouse(storage: Storage, url: str, cluster: str | None) -> Iterator
     with engine.errors():
         engine.client = clickhouse_connect.get_client(dsn=url, **options)
     with contextlib.closing(engine.client):
+        if not engine.client.min_version(_OLDEST):
+            raise InputError(f"ClickHouse {engine.client.server_version} is too old: this needs {_OLDEST} or later")
         yield engine
 
 
@@ -107,10 +110,10 @@ class ClickHouse:
         # All keys are equally long.
         known = ", ".join(map(_text, keys))
         r_of_file = f"transform(right(_path, {len(keys[0])}), [{known}], CAST('{numbers}', 'Array(Int64)'), -1)"
-        self.define(name, f"SELECT * FROM (SELECT {r_of_file} AS r, {', '.join(columns)} FROM {source}) WHERE r >= 0")
+        self._views[name] = f"SELECT * FROM (SELECT {r_of_file} AS r, {', '.join(columns)} FROM {source}) WHERE r >= 0"
 
     def define(self, name: str, query: str) -> None:
-        self._views[name] = query
+        self._views[name] = _in_dialect(query)
 
     reuse = define
 
@@ -128,8 +131,8 @@ class ClickHouse:
         return self._run(query)[1]
 
     def _run(self, query: str) -> tuple[Sequence[str], list[tuple[Any, ...]]]:
-        views = ["x -> toInt128(x) AS wide", *(f"{name} AS ({view})" for name, view in self._views.items())]
-        opening = f"WITH {', '.join(views)} SELECT * FROM ({query})"
+        views = ", ".join(f"{name} AS ({view})" for name, view in self._views.items())
+        opening = f"WITH {views} " * bool(views) + f"SELECT * FROM ({_in_dialect(query)})"
         with self.errors():
             result = self.client.query(opening, settings=self._settings())
             rows = [tuple(row) for row in result.result_rows]
@@ -158,6 +161,11 @@ class ClickHouse:
             for secret in filter(None, self._secrets):
                 cause = cause.replace(secret, "...").replace(quote(secret, safe=""), "...")
             raise InputError(f"ClickHouse: {' '.join(cause.split())[:_LONGEST_ERROR]}") from None
+
+
+def _in_dialect(query: str) -> str:
+    """A lambda in the WITH would be plainer, but 24.8 does not let the views see it."""
+    return re.sub(r"\bwide\(", "toInt128(", query)
 
 
 def _text(value: str) -> str:
