@@ -83,10 +83,11 @@ class Profile:
     def add(self, event: dict[str, Any]) -> None:
         """Raises `ValueError` if the event lacks a field, or has one of the wrong type."""
         try:
-            name = event.get("name", "")
+            if not isinstance(name := event.get("name", ""), str):
+                raise ValueError(f"its name is not text: {name!r:.60}")
             self._caveats.see(event)
             if event.get("cat") == "Kernel":
-                self._add_kernel(str(name), event.get("args", {}), Interval(*_times(event)))
+                self._add_kernel(name, event.get("args", {}), Interval(*_times(event)))
                 return
             self._previous_node = None
             if name.endswith(_NODE_SUFFIX):
