@@ -1,5 +1,6 @@
 """`explain` sets like against like, and names what held an inference up."""
 
+import contextlib
 import gc
 import mmap
 import os
@@ -12,8 +13,9 @@ import numpy as np
 import pytest
 
 from layerscope._spans.kernel import COMPILED
-from tests.planted import START_NS, connect, explained
-from tests.served import generating
+from layerscope_server.query.conditions import Condition
+from tests.planted import START_NS, connect, explained, record
+from tests.served import Generator, generating
 
 
 def with_work(path, inferences):
@@ -75,6 +77,95 @@ def test_an_attribute_that_has_nothing_to_do_with_time_excuses_nothing(tmp_path)
     inferences = [(jitter(10**5), {"user": int(chance.integers(1000)), "zone": f"z{at % 3}"}) for at in range(200)]
     inferences[50] = 4 * 10**5, {"user": 1500, "zone": "new"}
     assert explained(with_work(tmp_path / "run.bin", inferences)).networks[0].inferences[0].pattern == "stall"
+
+
+@pytest.mark.parametrize(
+    "narrow",
+    [{"where": (Condition.parse("request=r7"),)}, {"first": 8, "last": 9}, {"since_ns": 7000, "until_ns": 7001}],
+)
+def test_a_narrow_selection_is_set_against_the_rest(tmp_path, narrow):
+    inferences = [(5000 if at == 7 else 1000, {"request": f"r{at}"}) for at in range(30)]
+    inferences[20] = 9000, {"request": "slower"}
+    [network] = explained(with_work(tmp_path / "run.bin", inferences), slowest=1, **narrow).networks
+    [slow] = network.inferences
+    assert (network.among, network.usual_ns, network.stalls) == (30, 1000, 1)
+    assert (slow.number, slow.pattern, slow.causes[0].excess_ns) == (8, "stall", 4000)
+    assert "5.00 times the median" in slow.text
+
+
+def test_the_many_steps_of_one_request_are_set_against_other_requests(tmp_path):
+    steps = [(3000 if at // 20 == 2 else 1000, {"request": f"r{at // 20}"}) for at in range(100)]
+    [network] = explained(with_work(tmp_path / "run.bin", steps), where=(Condition.parse("request=r2"),)).networks
+    assert (network.count, [shift.number for shift in network.shifts]) == (20, [41])
+    assert {(each.pattern, each.usual_ns) for each in network.inferences} == {("shift", 1000)}
+
+
+def test_a_few_of_one_phase_stay_among_themselves(tmp_path):
+    path = generating(tmp_path / "run.bin", [30, 30, 40, 30], new=12)
+    [network] = explained(path, where=(Condition.parse("phase=prefill"),)).networks
+    assert (network.among, network.usual_ns) == (4, 30_000)
+
+
+def test_what_failed_is_no_peer(tmp_path):
+    with connect(path := tmp_path / "run.bin") as client:
+        network, now = client.network("net"), START_NS
+        for tokens in [10, 11, 12] * 10 + [400] + [900] * 40 + [10, 11, 12] * 3:
+            took, start = 500 if tokens == 900 else 1000 * tokens, now
+            timed = network.inference(start_ns=start, end_ns=(now := now + took), attributes={"tokens": tokens})
+            with contextlib.suppress(ValueError), timed:
+                if tokens == 900:
+                    raise ValueError("too long")
+    [network] = explained(path, slowest=1).networks
+    assert (network.usual_ns, network.stalls, network.shift_count) == (11_000, 0, 0)
+    assert network.inferences[0].pattern == "work"
+
+
+@pytest.fixture(scope="module")
+def translating(tmp_path_factory):
+    """Twelve requests of five inferences. The fourth has a long prompt, whose last step stalls."""
+    with connect(path := tmp_path_factory.mktemp("translating") / "run.bin") as client:
+        model = Generator(client)
+        for length in [10, 10, 10, 300, *[10] * 8]:
+            shape = f"1x1, 1x{length}x512"
+            model.step(model.encoder, 3000 * length, phase="encode", module="encoder", tokens=length)
+            model.step(model.decoder, 20_000 + 200 * length, phase="prefill", tokens=1, shape=shape)
+            for took in 20_000, 20_000, 90_000 if length == 300 else 20_000:
+                model.step(model.decoder, took, phase="decode", tokens=1, shape=shape)
+    return path
+
+
+def test_a_decoders_work_includes_the_encoders_length(translating):
+    prefill, step = (explained(translating, inference=number).networks[0].inferences[0] for number in (17, 20))
+    assert (prefill.pattern, prefill.usual_ns, step.pattern, step.usual_ns) == ("work", 22_000, "stall", 20_000)
+    assert "300 positions from the encoder, against a median of 10" in prefill.text
+
+
+def test_an_encoder_is_set_against_the_encoder(translating):
+    [long] = explained(translating, inference=16).networks[0].inferences
+    assert [(each.name, each.usual_ns, each.share) for each in long.causes] == [("encoder", 30_000, 1)]
+    assert "30.00 times the 30.0 us of a usual call of encoder" in long.text
+
+
+def test_the_only_one_of_its_kind_is_set_against_nothing(tmp_path):
+    [only] = explained(generating(tmp_path / "run.bin", [3], encode_ns=10**6), slowest=1).networks[0].inferences
+    assert (only.causes, "times" in only.text, "no other like it" in only.text) == ([], False, True)
+
+
+def test_a_cold_first_call_is_not_excused_by_less_work_than_quicker_ones_had(tmp_path):
+    chance, inferences = np.random.default_rng(0), []
+    for tokens, took in (2, 172), (3, 98), (4, 100), (400, 1430), (3, 110), (3, 120):
+        inferences.append((1000 * took, {"phase": "prefill", "tokens": tokens}))
+        inferences += [(60_000 * np.exp(x), {"phase": "decode", "tokens": 1}) for x in chance.normal(0, 0.2, 11)]
+    path = with_work(tmp_path / "run.bin", inferences)
+    assert [explained(path, inference=n).networks[0].inferences[0].pattern for n in (1, 61)] == ["first", "work"]
+
+
+def test_the_usual_parts_add_up_to_the_median_when_a_delay_wanders_among_them(tmp_path):
+    times = 1000 + 2000 * np.tile(np.eye(5), (8, 1))
+    times[17] = 3000
+    path = record(tmp_path / "run.bin", times, [f"h.{at}" for at in range(5)], gaps=np.zeros((40, 6), int))
+    [slow] = explained(path, slowest=1).networks[0].inferences
+    assert (slow.tree[0].usual_ns, slow.tree[0].share) == pytest.approx((7000, 1), rel=0.001)
 
 
 def compute(seconds):

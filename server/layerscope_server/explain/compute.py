@@ -152,9 +152,11 @@ def _notes(selection: Selection, snapshot: Snapshot, courses: list[Course]) -> I
     yield from caveats.about_the_stream(snapshot)
     own = [course for course in courses if course.recording.snapshot is snapshot]
     for course in own:
-        name, count = course.series.name, course.count
-        layered = int(course.series.layered[course.warmup :].sum())
+        name, count = course.series.name, len(course.company)
+        layered = int(course.series.layered[course.company].sum())
         if not len(course.numbers):
+            if any(len(each.numbers) for each in courses if each.series.name == name):
+                continue  # as when another worker served the request
             yield f"{name} has no inference among those selected: {', '.join(selection.describe())}."
         elif not count:
             yield f"{name} has no inference after its warm-up."

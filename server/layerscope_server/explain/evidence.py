@@ -8,7 +8,7 @@ from layerscope_server.explain.counters import Counters
 from layerscope_server.explain.meanwhile import Meanwhile
 from layerscope_server.explain.model import Evidence
 from layerscope_server.explain.names import Names
-from layerscope_server.explain.parts import Parts
+from layerscope_server.explain.parts import Parts, Side
 from layerscope_server.explain.reasons import reasons
 from layerscope_server.query.durations import Array
 from layerscope_server.query.grouping import Grouping
@@ -17,12 +17,13 @@ from layerscope_server.query.recording import OpenRecording
 
 
 class Question(NamedTuple):
-    """Why did `subjects` take `excess` longer than `usual`? Both are indexes in the series."""
+    """Why did `subjects` take `time_ns`, when `usual` stand for `usual_ns`? Both are indexes in the series."""
 
     series: InferenceSeries
     subjects: Array
     usual: Array
-    excess: int
+    time_ns: int
+    usual_ns: int
     answer: Evidence
     wants_reasons: bool = True
 
@@ -37,11 +38,12 @@ def answer(recording: OpenRecording, grouping: Grouping, questions: list[Questio
     lengths = np.concatenate([pick.durations for pick in picks])[first]
     database, names = recording.database, Names(recording)
     database.attach("picked", inference=ids, place=np.arange(len(ids)), since=since, until=since + lengths)
-    parts, meanwhile = Parts(recording, names, grouping), Meanwhile(database, names, lengths)
+    parts, meanwhile = Parts(recording, names, grouping, lengths), Meanwhile(database, names, lengths)
     counters = Counters(database, since, since + lengths)
-    for series, subjects, usual, excess, evidence, wants_reasons in questions:
+    for series, subjects, usual, time_ns, usual_ns, evidence, wants_reasons in questions:
+        excess = time_ns - usual_ns
         ours, theirs = (np.searchsorted(ids, series.ids[indexes]) for indexes in (subjects, usual))
-        evidence.causes, evidence.tree = parts.causes(series, ours, theirs, excess)
+        evidence.causes, evidence.tree = parts.causes(series, Side(ours, time_ns), Side(theirs, usual_ns))
         evidence.meanwhile = meanwhile.activities(ours, theirs, excess)
         evidence.counters = list(counters.readings(ours, theirs))
         if wants_reasons:

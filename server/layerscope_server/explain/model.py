@@ -116,6 +116,8 @@ class Inference(Evidence):
     """Over the network's median."""
     expected_ns: int
     """What like work takes. It is the median, if attributes do not tell the inferences apart."""
+    usual_ns: int
+    """What it is set against. Its text and the shares of its evidence are of the excess over this."""
     failed: bool
     pattern: Pattern
     attributes: dict[str, str] = field(default_factory=dict)
@@ -149,7 +151,12 @@ class NetworkExplanation:
     count: int
     with_layers: int
     """Both include the warm-up."""
+    among: int
+    """How many they are set against, with themselves. It is more than `count` if the selection is narrow."""
     median_ns: int
+    """Of the selected ones, as in a report."""
+    usual_ns: int
+    """The median of those that they are set against, but for any that failed."""
     stalls: int
     """Inferences that stand out from those around them."""
     shift_count: int

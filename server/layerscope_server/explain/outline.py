@@ -49,7 +49,10 @@ def _facts(network: NetworkExplanation) -> str:
     shifts = plural(network.shift_count, "lasting shift") if network.shift_count else "no lasting shift"
     if len(network.shifts) < network.shift_count:
         shifts += f", of which the {len(network.shifts)} largest follow"
-    times = f"{plural(network.count, 'inference')}, median {duration(network.median_ns)}"
+    among = f" selected, set against all {network.among:,}" * (network.among > network.count)
+    times = f"{plural(network.count, 'inference')}{among}, median {duration(network.usual_ns)}"
+    if not among and duration(network.usual_ns) != duration(network.median_ns):
+        times += " without those that failed"
     return f"{times}; {network.stalls:,} stood out; {shifts}"
 
 

@@ -1,6 +1,6 @@
 """Where in an inference its excess was: in which layer, named span, inner network or gap."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -48,15 +48,23 @@ _PARTS = f"""
 """
 
 
+class Side(NamedTuple):
+    """Of a comparison: some picked inferences, and the time that they stand for."""
+
+    places: Array
+    time_ns: int
+
+
 class Parts:
     """The self time of each layer and named span, and the gaps between the outermost. They add up to the inference."""
 
-    def __init__(self, recording: OpenRecording, names: Names, grouping: Grouping) -> None:
+    def __init__(self, recording: OpenRecording, names: Names, grouping: Grouping, lengths: Array) -> None:
+        """`lengths` are those of the picked inferences, by place."""
         database = recording.database
         database.keep("picked_spans", "FROM spans SEMI JOIN picked USING (inference)")
         database.keep("inside", _INSIDE)
         self._found, self._names, self._by = database.columns(_PARTS), names, grouping.by
-        self._grouping = grouping
+        self._grouping, self._lengths = grouping, lengths
         layers = [each for each in recording.definitions.layers.values() if each.network is not None]
         if grouping.layers:
             kept = (self._found["part"] != _GAP) & np.isin(self._found["layer"], list(grouping.chosen(layers)))
@@ -75,15 +83,19 @@ class Parts:
         found["layer"] = np.where(found["part"] == _GAP, _EDGE, grouped)
         found["earlier"] = np.full(len(layers), _EDGE)
 
-    def causes(
-        self, series: InferenceSeries, ours: Array, theirs: Array, excess: int
-    ) -> tuple[list[Cause], list[BlockCause]]:
-        """The parts whose median grew most, from the places `theirs` to the places `ours`, and the whole tree."""
-        slow, usual = ([self._rows[at] for at in places.tolist() if at in self._rows] for places in (ours, theirs))
-        if not slow or not usual or not excess:
+    def causes(self, series: InferenceSeries, ours: Side, theirs: Side) -> tuple[list[Cause], list[BlockCause]]:
+        """The parts that grew most, from `theirs` to `ours`, and the whole tree.
+
+        Medians of parts do not add up. So each side's time is divided as the sum of its inferences is.
+        """
+        slow, usual = ([at for at in side.places.tolist() if at in self._rows] for side in (ours, theirs))
+        if not slow or not usual or not (excess := ours.time_ns - theirs.time_ns):
             return [], []
-        table, examples = self._table(slow + usual)
-        times, usual_times = (np.median(half, axis=0).round() for half in np.split(table, [len(slow)]))
+        table, examples = self._table([self._rows[at] for at in slow + usual])
+        times, usual_times = (
+            (half.sum(axis=0) * (side.time_ns / max(self._lengths[places].sum(dtype=float), 1))).round()
+            for half, side, places in zip(np.split(table, [len(slow)]), (ours, theirs), (slow, usual), strict=True)
+        )
         shares = (times - usual_times) / excess
         least = min(_LEAST_CAUSE, shares.max() / 2)  # among hundreds of layers, none may have much
         causes = [
