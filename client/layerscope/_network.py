@@ -152,6 +152,9 @@ class Network(_Timed):
 
     def _set_origin(self, find: Callable[[], object]) -> None:
         """What is the same for each load of this model, and for no other. Without it, a collector compares layers."""
+        if PATH in self._told:
+            return
+        self._told.add(PATH)
         with contextlib.suppress(Exception):
             digest = f"{zlib.crc32(repr(find()).encode()):08x}"
             self._declarations.add_tag(self._definition, self._definition.guid, digest, PATH)

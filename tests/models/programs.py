@@ -3,6 +3,7 @@
 Run one as `python programs.py NAME`.
 """
 
+import asyncio
 import sys
 import threading
 import time
@@ -52,6 +53,33 @@ def streamed():
     thread.start()
     assert "".join(streamer)
     thread.join()
+
+
+def speculative():
+    timed(gpt().generate, ids(1, 20), prompt_lookup_num_tokens=5, max_new_tokens=20, min_new_tokens=20)
+
+
+def served():
+    """As a handler streams its answer: `generate` runs on a thread of its own."""
+    from starlette.applications import Starlette
+    from starlette.responses import StreamingResponse
+    from starlette.routing import Route
+
+    def handler(_):
+        streamer = transformers.TextIteratorStreamer(tokenizer)
+        threads.append(
+            threading.Thread(target=model.generate, args=[ids(1, 4)], kwargs=LENGTH | {"streamer": streamer})
+        )
+        threads[0].start()
+        return StreamingResponse(streamer)
+
+    async def send(_):
+        pass
+
+    model, tokenizer, threads = gpt(), transformers.AutoTokenizer.from_pretrained(GPT), []
+    scope = {"type": "http", "method": "GET", "path": "/stream", "headers": [], "asgi": {"spec_version": "2.4"}}
+    asyncio.run(Starlette(routes=[Route("/stream", handler)])(scope, None, send))
+    threads[0].join()
 
 
 def piped():

@@ -67,6 +67,16 @@ def test_other_ways_to_generate(record, program, expected):
     assert not stopwatch or generation["total_ns"] == pytest.approx(stopwatch, rel=0.02)
 
 
+def test_a_speculative_step_gives_several_tokens(record):
+    _, generation, _ = record("speculative")
+    assert (counts(generation)[:3], counts(generation)[3]["decode"] < 10) == ((1, 20, 20), True)
+
+
+def test_a_streamed_answer_is_in_its_request(record):
+    report, _, _ = record("served")
+    assert [(each["name"], each["inferences"]) for each in report["requests"]] == [("GET /stream", 6)]
+
+
 def test_whisper_has_all_its_time(record):
     report, generation, stopwatch = record("whisper")
     [network] = report["networks"]

@@ -136,4 +136,5 @@ def test_fused_nodes_are_connected_and_stand_in_their_modules(torch, models, ort
     assert sum(len(layer["inputs"]) == 2 for layer in network["layers"]) == 8
     [blocks] = [branch for branch in network["tree"] if branch["name"].strip("/") == "blocks.*"]
     assert blocks["twins"] == 8
+    assert not any("norm" in each["name"] or "bn" in each["name"] for each in network["tree"] if each["op"] == "Conv")
     assert blocks["total_ns"] > sum(layer["self_ns"] for layer in network["layers"]) / 2

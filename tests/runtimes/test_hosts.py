@@ -141,3 +141,10 @@ def test_an_export_to_onnx_is_no_inference(torch, model, finish, tmp_path, dynam
     model(x)
     report = finish()
     assert (counts(report), set(reports.layers(report, "count").values())) == ([("net", 2)], {2})
+
+
+def test_repeated_loads_share_a_table_whatever_their_first_input(torch, client, finish):
+    for width, batch in (3, 1), (3, 2), (4, 1), (3, 5):
+        with layerscope.torch.instrument(model := torch.nn.Sequential(torch.nn.Linear(3, width)), client=client):
+            model(torch.ones(batch, 3))
+    assert counts(finish()) == [("Sequential", 3), ("Sequential", 1)]

@@ -10,6 +10,7 @@ import queue
 import subprocess
 import sys
 import tempfile
+import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -161,11 +162,33 @@ def test_a_failed_run_raises_as_ever_and_shifts_no_nodes(session, finish):
     assert report["networks"][0]["inferences"]["failed"] == 1
 
 
-def test_threads_share_a_session(session, finish):
+def test_threads_share_a_session(session, finish, tmp_path):
     ours = session(profile_runs=40)
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda _: ours.run(None, FEED), range(400)))
     assert counts(finish()) == (400, 40, {"first": 40, "second": 40})
+    with Views(tmp_path / "capture.bin") as views:
+        query = "FROM spans s JOIN inferences i ON s.parent_id = i.id SELECT s.thread = i.thread, count(*) GROUP BY 1"
+        assert views.connection.sql(query).fetchall() == [(True, 80)]
+
+
+def test_the_report_says_that_reading_node_times_held_a_request_up(session, client, finish):
+    ours = session(profile_runs=2)
+    with client.span("request", attributes={"request": "a"}):
+        ours.run(None, FEED), ours.run(None, FEED)
+        (thread := threading.Thread(target=ours.run, args=(None, FEED))).start()
+        thread.join()
+    held_up, astray = finish()["notes"]
+    assert held_up.startswith("layerscope itself held requests up for")
+    assert astray.startswith("1 inference ran during requests but in none of them")
+
+
+def test_repeated_loads_share_a_table_unless_they_run_in_another_way(ort, session, finish):
+    for threads in 1, 1, 2, 1:
+        (options := ort.SessionOptions()).intra_op_num_threads = threads
+        session(sess_options=options).run(None, FEED)
+    networks = finish()["networks"]
+    assert [[layer["count"] for layer in each["layers"]] for each in networks] == [[3, 3], [1, 1]]
 
 
 def test_the_other_ways_to_run(ort, session, finish):

@@ -85,7 +85,7 @@ def test_removing_it_leaves_no_trace(torch, small, instrument, finish):
     model(x)
     assert torch.nn.Module.__call__ is call
     report = finish()
-    assert [network["inferences"]["count"] for network in report["networks"]] == [0, 1]
+    assert [network["inferences"]["count"] for network in report["networks"]] == [1]
     assert layer_counts(report) == [[0] * 5, [1] * 5]
 
 

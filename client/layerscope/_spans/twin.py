@@ -379,7 +379,7 @@ class Span:
             return again
         given_parent, start, _, device, valid = details.options
         place = _Place(queue)
-        if given_parent and site.on_parents_thread and given_parent._guid:
+        if isinstance(given_parent, Span) and site.on_parents_thread and given_parent._guid:
             place.thread = given_parent._place.thread
         head, root, inference = _nest(site, outer, given_parent, MEASURED if device else start)
         fresh = _workloads_needed(site, inference)

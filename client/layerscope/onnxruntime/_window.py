@@ -153,6 +153,8 @@ class ProfileWindow:
             if candidates := on_its_thread or around:
                 run = runs.pop(candidates[0])
                 self._record(profile, executions, run.span, None)
+        for note in profile.notes():
+            self._network._note(note)
         if self._graph:
             nodes = [(layer, node.op) for (_, node, _), layer in self._layers.items() if not node.device]
             self._graph.describe(self._network, nodes)

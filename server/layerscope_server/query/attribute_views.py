@@ -14,6 +14,7 @@
 from collections.abc import Sequence
 
 from layerscope_protocol.attributes import Key, Kind, Usage
+from layerscope_server.errors import InputError
 from layerscope_server.query.database import Database
 from layerscope_server.query.views import EXECUTION, INFERENCE, LOAD
 from layerscope_server.store.snapshot import Snapshot
@@ -76,7 +77,8 @@ def define_attributes(database: Database, snapshots: Sequence[Snapshot]) -> None
     counts = dict(database.tuples("SELECT r, count(*) FROM stored_attributes GROUP BY r")) if found else {}
     for r, rows in expected.items():
         if counts.get(r, 0) != rows and not snapshots[r].missing_spans:
-            raise snapshots[r].index.unreadable(f"it has {counts.get(r, 0):,} of {rows:,} attributes")
+            cause = f"it has {counts.get(r, 0):,} of {rows:,} attributes"
+            raise snapshots[r].index.unreadable(cause) or InputError(f"cannot read {snapshots[r].id}: {cause}")
     database.give("without_start", ["r"], [[r] for r, each in enumerate(snapshots) if not each.has_its_start])
     for name, query in _VIEWS.items():
         database.define(name, query)

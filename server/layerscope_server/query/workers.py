@@ -18,28 +18,26 @@ class _Process(NamedTuple):
     serves: bool
     networks: frozenset[int]
     """By the ids that networks of one structure share."""
+    network_names: frozenset[str]
     period: tuple[int, int] | None
     """None if it ran nothing, as a server does that only loads the model before it forks."""
 
     @classmethod
     def of(cls, member: Member) -> "_Process":
-        snapshot, networks = member.extent.snapshot, frozenset(each.id for each in member.ids.networks.values())
-        return cls(
-            snapshot.manifest.process,
-            snapshot.has_key(Key.REQUEST),
-            networks,
-            member.period if member.inferences else None,
-        )
+        snapshot, networks = member.extent.snapshot, member.ids.networks.values()
+        ids, names = frozenset(each.id for each in networks), frozenset(each.name for each in networks)
+        period = member.period if member.inferences else None
+        return cls(snapshot.manifest.process, snapshot.has_key(Key.REQUEST), ids, names, period)
 
     def works_with(self, other: "_Process") -> bool:
         """A server's workers may take turns, or replace one another. Any others have to be at work together."""
         if self.name != other.name:
             return False
+        if not (ours := self.period) or not (theirs := other.period):
+            return (self.serves and other.serves) or bool(self.network_names & other.network_names)
         if self.serves or other.serves:
             return (self.serves and other.serves) or bool(self.networks & other.networks)
-        ours, theirs = self.period, other.period
-        at_once = not ours or not theirs or (ours[0] < theirs[1] and theirs[0] < ours[1])
-        return at_once and bool(self.networks & other.networks)
+        return ours[0] < theirs[1] and theirs[0] < ours[1] and bool(self.networks & other.networks)
 
 
 def group_workers(snapshots: Sequence[Snapshot]) -> list[list[Snapshot]]:

@@ -61,8 +61,8 @@ def build_report(
     own_ns = sum(span.total_ns for span in report.spans if span.name.startswith(OWN_WORK))
     if own_ns and (generation or report.requests):
         report.notes.append(
-            f"layerscope itself held requests up for {duration(own_ns)}, to get node times. That counts as time outside "
-            "the model. LAYERSCOPE_PROFILE_RUNS=0 does without."
+            f"layerscope itself held requests up for {duration(own_ns)}, to get node times. That counts as time "
+            "outside the model. LAYERSCOPE_PROFILE_RUNS=0 does without."
         )
     report.notes += served.notes()
     return report

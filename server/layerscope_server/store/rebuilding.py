@@ -81,6 +81,6 @@ def _damaged_table(part: Part) -> str | None:
 def _decodes(path: Path) -> bool:
     try:
         with pq.ParquetFile(path) as file:
-            return sum(map(len, file.iter_batches())) == file.metadata.num_rows
+            return sum(map(len, file.iter_batches())) == int(file.metadata.num_rows)
     except (OSError, ValueError, pa.ArrowException):
         return False

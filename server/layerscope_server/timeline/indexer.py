@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import json
+import re
 import struct
 from array import array
 from collections.abc import Callable, Iterator
@@ -35,6 +36,7 @@ from layerscope_server.timeline.entities import Entities
 from layerscope_server.timeline.samples import SAMPLE_KINDS, Samples
 from layerscope_server.timeline.summary import Summary
 
+_ZEROS = re.compile(rb"\0*+")
 _FACT = struct.Struct("=4Q")
 _READ_SIZE = 1 << 18  # stays in the processor's cache between the read and the scan
 _BATCH_SIZE = 1 << 23
@@ -164,6 +166,8 @@ class Indexer:
                 self._open(raw, Dialect(order))
             elif word0 == PacketType.TIMELINE and self._dialect.decodes(raw):
                 end = self._scan(data, at, base, self._dialect)
+            elif not word0 | length and (zeros := _ZEROS.match(data, at)):
+                end = zeros.end() - (zeros.end() - at) % HEADER_SIZE  # as a power cut leaves, by the megabyte
             else:
                 try:
                     self._control(raw, self._dialect)

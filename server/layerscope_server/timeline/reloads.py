@@ -111,7 +111,7 @@ class Reloads:
 
     def _keys(self, network: int) -> dict[tuple[object, ...], int]:
         """What finds a layer in another load, where it may have been declared in another order."""
-        keys, seen = {}, Counter[tuple[object, ...]]()
+        keys, seen = dict[tuple[object, ...], int](), Counter[tuple[object, ...]]()
         for guid in self._layers_of(network):
             layer = self._entities[guid]
             around = self._entities.get(layer.parent) if layer.parent is not None else None
