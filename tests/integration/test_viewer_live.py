@@ -96,6 +96,19 @@ def test_updates_leave_the_selected_text_and_the_focus(page, live):
     assert selected_text(page) == live_id(live)
 
 
+def test_typing_goes_on_when_the_first_inference_makes_the_page_anew(page, live):
+    live.idle.layer("match")
+    assert live.client.flush()
+    visit(page, f"{live.url}#/r/latest?network=tracker")
+    expect(page.get_by_text("No inferences yet")).to_be_visible()
+    press(page, "/", *"ach", "ArrowLeft", "ArrowLeft")
+    with live.idle.inference():
+        pass
+    expect(page.locator(".latency canvas")).to_be_visible()
+    press(page, "t")
+    assert page.get_by_label("Filter layers").input_value() == "atch"
+
+
 def live_id(live):
     return json.loads(live.server.get("/api/recordings/latest")[1])["id"]
 

@@ -12,7 +12,7 @@ from layerscope_server.viewer import offline
 from tests import captures, program
 from tests.selections import selected
 from tests.viewer import recordings
-from tests.viewer.browser import Viewer, column, figures, press, settle, visit
+from tests.viewer.browser import Viewer, column, figures, forgive, press, settle, visit
 from tests.viewer.recordings import MARKUP, PERIOD, SLOW
 
 LEFT, RIGHT, TOP = 132, 120, 10  # the latency chart's margins
@@ -185,6 +185,23 @@ def test_a_missing_recording_says_so(page, show):
     show("r/ffffffffffff")
     expect(page.get_by_role("alert")).to_contain_text("There is no recording 'ffffffffffff'")
     assert "404" in page.complaints.pop()
+
+
+def test_trying_again_mends_every_part_that_failed(page, show, shown):
+    page.route("**/api/recordings/*/*", lambda route: route.fulfill(status=503, json={"error": "it stopped"}))
+    show(f"r/{shown.planted}")
+    expect(page.get_by_role("alert")).to_have_count(2)
+    # Each part tries once more by itself.
+    page.wait_for_function(
+        """() => ["/latency", "/tree"].every((name) =>
+            performance.getEntriesByType("resource").filter((each) => each.name.includes(name)).length > 1)"""
+    )
+    settle(page)
+    page.unroute("**/api/recordings/*/*")
+    page.get_by_role("button", name="Try again").first.click()
+    expect(page.get_by_role("alert")).to_have_count(0)
+    expect(page.get_by_role("cell", name="conv")).to_be_visible()
+    forgive(page, "503")
 
 
 def test_a_file_behind_a_token(page):

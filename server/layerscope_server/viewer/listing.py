@@ -62,13 +62,13 @@ class Listing:
             self._counts = {r.id: self._counts.get(r.id) or _Count() for r, _ in found}
             by_count = sort.lstrip("-") in COUNTED
             if by_count:
-                self._count_some(matches, again=False)
+                self._count_some(matches)
             if sort:
                 by_id = {pair[0].id: pair for pair in matches}
                 matches = [by_id[row["id"]] for row in in_order([self._row(*pair) for pair in matches], sort)]
             shown = matches[offset : offset + _PAGE]
             if not by_count:
-                self._count_some(shown, again=True)
+                self._count_some(shown)
             rows = fitting((self._row(*pair) for pair in shown), PAGE_BYTES)
             uncounted = sum(not self._counts[recording.id].at for recording, _ in (matches if by_count else shown))
         end = offset + max(1, len(rows))
@@ -81,15 +81,17 @@ class Listing:
             "uncounted": uncounted,
         }
 
-    def _count_some(self, among: list[tuple[Recording, Manifest]], *, again: bool) -> None:
-        """Without `again`, one that was counted after it had ended is left, so that live ones keep their turn."""
+    def _count_some(self, among: list[tuple[Recording, Manifest]]) -> None:
+        def turn(pair: tuple[Recording, Manifest]) -> tuple[bool, float]:
+            """Those that were counted after they had ended come last, as only pruning changes them."""
+            count = self._counts[pair[0].id]
+            return pair[1].ending is not None and count.manifest == pair[1], count.at
+
         deadline = time.monotonic() + _COUNTING_SECONDS
-        for recording, manifest in sorted(among, key=lambda pair: self._counts[pair[0].id].at):
-            count = self._counts[recording.id]
-            is_final = manifest.ending is not None and count.manifest == manifest
-            if time.monotonic() < deadline and (again or not is_final):
+        for recording, manifest in sorted(among, key=turn):
+            if time.monotonic() < deadline:
                 with contextlib.suppress(InputError, FileNotFoundError):  # its own page gives the cause
-                    _count(recording, manifest, count)
+                    _count(recording, manifest, self._counts[recording.id])
 
     def _row(self, recording: Recording, manifest: Manifest) -> dict[str, Any]:
         return self._described(recording, manifest) | self._counts[recording.id].figures

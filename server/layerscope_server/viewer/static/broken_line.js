@@ -17,7 +17,7 @@ export function strokeBrokenLine(pen, points) {
   function breaksAfter(place) {
     const sides = [steps.slice(Math.max(0, place - NEIGHBOURS), place), steps.slice(place + 1, place + 1 + NEIGHBOURS)];
     const idle = points[place + 1].x - (points[place].until ?? points[place].x);
-    return steps.length > 1 && idle > UNUSUAL * Math.max(1, ...sides.map(median));
+    return idle > UNUSUAL * Math.max(1, ...sides.map(median));
   }
   pen.beginPath();
   points.forEach(({ x, y }, place) => {

@@ -148,7 +148,7 @@ export class Flame {
       pen.fillRect(0, top, this.canvas.width, 1);
       pen.fillStyle = colour("text");
       pen.fillText(
-        shortened(pen, `${track.device ? "Device, thread" : "Thread"} ${track.thread}`, LEFT - 20),
+        shortened(pen, `${track.device ? "Device of" : "Thread"} ${track.thread}`, LEFT - 20),
         14,
         top + GAP + LANE / 2,
       );

@@ -55,8 +55,8 @@ export function recordingPage(id, path, signal) {
   const controls = liveControls(() => /** @type {Context} */ (context));
   function frame() {
     if (!context) return;
-    patch(facts, ...describe(context.about, path));
-    patch(tabs, ...navigation(context, path, controls));
+    patch(facts, ...describe(context.about, path), context.live && controls);
+    patch(tabs, ...navigation(context, path));
   }
   addEventListener("health", frame, { signal });
   /** @param {About} about */
@@ -105,8 +105,8 @@ function describe(about, path) {
   ];
 }
 
-/** @param {Context} context @param {string} path @param {HTMLElement} controls are for a live runtime */
-function navigation(context, path, controls) {
+/** @param {Context} context @param {string} path */
+function navigation(context, path) {
   const { networks, spans } = context.about;
   const tabs = PAGES.filter((page) => page.path !== "timeline" || !context.merged).map((page) => {
     const attributes = {
@@ -128,7 +128,6 @@ function navigation(context, path, controls) {
     ...((context.about.attributes || context.where.length) && path !== "timeline" ? filters(context) : []),
     h("span", { class: "spacer", "data-part": "spacer" }),
     context.about.attributes && !embedded && requestFinder(context),
-    context.live && controls,
     !embedded && spans > 0 && button("Export…", () => offerExports(context)),
   ];
 }
