@@ -36,14 +36,13 @@ def fail(request):
 app = Starlette(routes=[Route("/embed/{length}", embed), Route("/fail", fail)])
 """
 WSGI_APP = """
-import os, time, numpy, onnxruntime
+import os, time, layerscope
 
-options = onnxruntime.SessionOptions()
-options.intra_op_num_threads = 1  # ONNX Runtime's own pool does not survive a fork.
-session = onnxruntime.InferenceSession("model.onnx", options)
+network = layerscope.connect(on_full="block").network("model")
 
 def app(_, start):
-    session.run(None, {"ids": numpy.zeros((1, 3), "int64"), "keep": numpy.ones(1, bool)})
+    with network.inference():
+        pass
     time.sleep(0.002)
     start("200 OK", [])
     return [str(os.getpid()).encode()]
@@ -98,12 +97,12 @@ def test_two_workers_give_one_report_and_lose_nothing_at_sigterm(graphs, tmp_pat
 
 
 @pytest.mark.parametrize("preload", [[], ["--preload"]])
-def test_gunicorns_gevent_workers_lose_nothing(graphs, tmp_path, monkeypatch, preload):
-    (tmp_path / "model.onnx").write_bytes(graphs.lookup())
+def test_gunicorns_gevent_workers_lose_nothing(tmp_path, monkeypatch, preload):
+    monkeypatch.setenv("HOME", str(tmp_path))  # for its control socket
     (tmp_path / "app.py").write_text(WSGI_APP)
     monkeypatch.chdir(tmp_path)
     gunicorn = [sys.executable, "-m", "gunicorn", "app:app", "-b", "127.0.0.1:0", "-w", 2, "-k", "gevent", *preload]
-    with Service("record", "--auto", "--no-armnn", "--store", "store", "-o", "out.json", "--", *gunicorn) as service:
+    with Service("record", "--no-armnn", "--store", "store", "-o", "out.json", "--", *gunicorn) as service:
         port, answers = int(service.expect(r"Listening at: http://127.0.0.1:(\d+)")[1]), []
         with ThreadPoolExecutor(8) as pool:
             while len(set(answers)) < 2 or len(list(itertools.groupby(answers))) < 8:  # Until both are at work.
