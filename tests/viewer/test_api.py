@@ -272,7 +272,9 @@ def test_a_token_a_damaged_recording_and_a_killed_worker(store, tmp_path):
         worker.kill()
         worker.wait()
         next(store.recording(name).index.glob("*/summary.json")).write_text("{")
-        assert json.loads(get().body)["error"].startswith("summary.json is damaged")
+        assert json.loads(get().body)["inferences"] == 80  # it is rebuilt from the capture
+        store.recording(name).manifest_path.write_text("{")
+        assert json.loads(get().body)["error"].startswith("manifest.json is damaged")
         viewer.stop()
 
 
