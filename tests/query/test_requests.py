@@ -95,6 +95,27 @@ def test_the_warm_up_is_of_whole_requests_in_every_command(tmp_path):
     assert "leaving out 2 warm-up requests" in run("report", path, "--warmup", 2).stdout
 
 
+@pytest.mark.parametrize(("requests", "new", "counts"), [(12, 4, [11, 11, 33]), (1, 41, [38])])
+def test_diffs_own_warm_up_is_of_whole_requests_if_that_leaves_any(tmp_path, requests, new, counts):
+    path = generating(tmp_path / "run.bin", [5] * requests, new=new, encode_ns=ENCODE_NS)
+    compared = json.loads(run("diff", path, path, "--format", "json").stdout)
+    found = [each["inference"]["base_count"] for each in compared["networks"]]
+    assert sorted(filter(None, found)) == counts
+
+
+def test_the_table_of_phases_names_another_network_and_agrees_with_its_heading(tmp_path):
+    with connect(path := tmp_path / "run.bin") as client:
+        model, draft = Generator(client), Generator(client, "draft")
+        with client.span("generate", start_ns=START_NS, end_ns=START_NS + 100_000):
+            draft.sequence(20, 4)
+            model.now = draft.now
+            model.sequence(20, 3)
+    text = run("report", path, "--network", "model", "--depth", 1).stdout
+    shares = {line.split("  ")[0]: line.split("%")[0].split()[-1] for line in text.splitlines() if line[:2] == "(o"}
+    assert shares == {"(other networks)": "50.0", "(outside the model)": "10.0"}
+    assert "10.0% of the time is outside the model" in text
+
+
 def test_a_slower_encoder_fails_the_check(tmp_path):
     base, new = (
         generating(tmp_path / f"{took}.bin", [2] * 14, new=20, encode_ns=took) for took in (ENCODE_NS, 2 * ENCODE_NS)

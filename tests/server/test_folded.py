@@ -126,11 +126,26 @@ def test_a_twin_that_stands_out_is_a_finding_and_a_stall_is_none(tmp_path, scale
     assert [finding["text"].partition(":")[0] for finding in network["findings"]] == found
 
 
+@pytest.mark.parametrize(
+    ("odd", "others", "stands_out"),
+    [
+        pytest.param([3] * 9, [1] * 9, False, id="few inferences"),
+        pytest.param([1] * 8 + [5] * 12, [1] * 17 + [5] * 3, False, id="its quickest run is like theirs"),
+        pytest.param([2] * 9 + [4] * 11, [1] * 11 + [6] * 9, False, id="its mean is like theirs"),
+        pytest.param([1] * 80 + [5] * 120, [1] * 200, True, id="mostly slow among many"),
+    ],
+)
+def test_chance_makes_no_twin_stand_out(tmp_path, odd, others, stands_out):
+    times = [[1000 * usual] * 3 + [1000 * own] for own, usual in zip(odd, others, strict=True)]
+    [network] = reports.of(planted.record(tmp_path / "run.bin", times, [f"h.{at}" for at in range(4)]))["networks"]
+    assert [finding["kind"] for finding in network["findings"]] == ["stands_out"] * stands_out
+
+
 def test_twins_of_other_sizes_may_differ(tmp_path):
     with planted.connect(path := tmp_path / "run.bin") as client:
         network = client.network("net")
         layers = [network.layer(f"stage.{at}", op="Conv", shapes=f"1x{8 << at}") for at in range(4)]
-        planted.play(network, layers, [[1000, 1000, 1000, 9000]] * 5)
+        planted.play(network, layers, [[1000, 1000, 1000, 9000]] * 20)
     assert reports.of(path)["networks"][0]["findings"] == []
 
 

@@ -63,7 +63,7 @@ def command(
     """Show what changed, layer by layer.
 
     BASE and NEW are each a SOURCE. With several on a side, the intervals allow for the variation between runs.
-    Unless --warmup says otherwise, a tenth of each network's inferences is left out, from 1 to 100.
+    Unless --warmup says otherwise, a tenth of each network's requests or inferences is left out, from 1 to 100.
 
     With --fail-above, the exit status is 0 if the check passed, 1 if it failed, and 2 if it could not be made.
     """

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 _READING_SECONDS = 0.7  # at most, for one screen
 _POLL_SECONDS = 0.1  # how soon a new size is noticed
+_WIDE = 160  # for --all in a pipe
 _KEY = re.compile(rb"\x1b[\[O][0-9;]*.|.", re.DOTALL)
 _STEPS = {b"j": 1, b"\x1b[B": 1, b"\x1bOB": 1, b"k": -1, b"\x1b[A": -1, b"\x1bOA": -1}
 
@@ -52,7 +53,7 @@ def command(recordings: tuple[str, ...], interval: float, once: bool, flags: sel
     give_way_to(*(recording for recording, manifest in store.listing()[0] if not manifest.ending))
     from layerscope_server.live.monitor import Monitor
     from layerscope_server.live.screen import Screen
-    from layerscope_server.render.table import TextConsole
+    from layerscope_server.render.table import TextConsole, has_width
     from layerscope_server.sources.terms import Terms
 
     terms = [Terms.parse(text) for text in recordings if is_terms(text)]
@@ -70,8 +71,9 @@ def command(recordings: tuple[str, ...], interval: float, once: bool, flags: sel
     if interactive:
         _watch(console, monitor, screen, interval)
     else:
-        for line in screen.lines(console.width if console.is_terminal else 120, None):
-            console.print(line, soft_wrap=True)
+        is_whole = flags.showing().everything and not has_width(console)
+        for line in screen.lines(_WIDE if is_whole else console.width, None):
+            console.print(line, soft_wrap=not has_width(console))
 
 
 def _watch(console: "Console", monitor: "Monitor", screen: "Screen", interval: float) -> None:

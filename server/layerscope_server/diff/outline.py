@@ -16,7 +16,7 @@ _VERDICTS = {Verdict.NO_CLEAR_CHANGE: "", Verdict.TOO_FEW: "too few"}
 
 
 def present(diff: Diff, showing: Showing = SCREEN) -> Answer:
-    return Answer(diff, lambda: _sections(diff, showing))
+    return Answer(diff, lambda: _sections(diff, showing), narrow=not showing.everything)
 
 
 def _sections(diff: Diff, showing: Showing) -> Iterator[Section]:

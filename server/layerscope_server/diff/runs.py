@@ -18,6 +18,7 @@ from layerscope_server.query.estimates import FEWEST, Estimate, estimate, slowne
 from layerscope_server.query.grouping import NO_GROUP, Grouping
 from layerscope_server.query.inferences import InferenceSeries, counted_indexes, groups, read_series, selected_indexes
 from layerscope_server.query.recording import OpenRecording, open_recording
+from layerscope_server.query.requests import read_requests
 from layerscope_server.query.selection import Selection
 from layerscope_server.query.tree import Block
 from layerscope_server.query.views import EXECUTION, NAMED, guests_in
@@ -98,7 +99,7 @@ class Run:
 def read_run(selection: Selection, grouping: Grouping, pieces: Sequence[Piece] = ()) -> Run:
     """Of one source, with all its networks, and each piece of a network as a network of its own.
 
-    If no warm-up is given, it is a tenth of the inferences, from 1 to 100.
+    If no warm-up is given, it is a tenth of the requests, or else of the inferences, from 1 to 100.
     """
     [snapshot] = selection.sources
     notes = list(about_the_stream(snapshot))
@@ -107,7 +108,9 @@ def read_run(selection: Selection, grouping: Grouping, pieces: Sequence[Piece] =
         own_warmup = selection.warmup is None and snapshot.has_its_start
         everything, usable, of_piece = [], [], []
         for series in whole_networks:
-            counted = usable_inferences(series, selected_indexes(selection, recording, series), own_warmup, notes)
+            requests = _requests_of(snapshot, series) if own_warmup and snapshot.has_requests else None
+            selected = selected_indexes(selection, recording, series)
+            counted = usable_inferences(series, selected, own_warmup, notes, requests)
             for piece, indexes in _divided(selection, series, counted, pieces):
                 everything.append(series)
                 usable.append(indexes)
@@ -155,7 +158,18 @@ def _other_nodes(recording: OpenRecording, networks: Mapping[int, str]) -> dict[
     return spans | {id_: Node(inner_title(name), INNER_NETWORK) for id_, name in networks.items()}
 
 
-def usable_inferences(series: InferenceSeries, selected: Array, own_warmup: bool, notes: list[str]) -> Array:
+def _requests_of(snapshot: Snapshot, series: InferenceSeries) -> Array:
+    """Each inference's request, counted from 0 in order of start. One that is in none is a request by itself."""
+    [requests] = read_requests([snapshot])
+    places = requests.work.places(series.ids)
+    around = requests.outermost[places]
+    _, firsts, own = np.unique(np.where(around == -1, places, around), return_index=True, return_inverse=True)
+    return np.argsort(np.argsort(firsts))[own]
+
+
+def usable_inferences(
+    series: InferenceSeries, selected: Array, own_warmup: bool, notes: list[str], requests: Array | None = None
+) -> Array:
     """Timing layers slows an inference, so those with layer times are not mixed with those without."""
     wanted = np.zeros(len(series.ids), bool)
     wanted[selected] = True
@@ -163,13 +177,23 @@ def usable_inferences(series: InferenceSeries, selected: Array, own_warmup: bool
         notes.append(f"{series.name}: left out {plural(failed, 'inference')} that failed.")
     wanted &= ~series.failed
     if own_warmup:
-        with_layers = int(series.layered.sum())
-        windowed = with_layers - _warmup(with_layers) >= FEWEST
-        wanted[: _warmup(with_layers if windowed else len(wanted))] = False
+        wanted &= _after_warmup(series.layered, requests)
     if (bare := int((wanted & ~series.layered).sum())) and (wanted & series.layered).sum() >= FEWEST:
         wanted &= series.layered
         notes.append(f"{series.name}: left out {plural(bare, 'inference')} with no layer times.")
     return np.flatnonzero(wanted)
+
+
+def _after_warmup(layered: Array, requests: Array | None) -> Array:
+    """It is of whole requests, unless they are so long that too little would be left to compare."""
+    with_layers = int(layered.sum())
+    windowed = with_layers - _warmup(with_layers) >= FEWEST
+    compared = layered if windowed else np.ones(len(layered), bool)
+    if requests is not None:
+        after = requests >= _warmup(len(np.unique(requests[compared])))
+        if (after & compared).sum() >= FEWEST:
+            return after
+    return np.arange(len(layered)) >= _warmup(int(compared.sum()))
 
 
 def _warmup(count: int) -> int:

@@ -23,7 +23,7 @@ _TREE_ROWS = 12
 
 
 def present(explanation: Explanation, showing: Showing = SCREEN) -> Answer:
-    return Answer(explanation, lambda: _sections(explanation, showing))
+    return Answer(explanation, lambda: _sections(explanation, showing), narrow=not showing.everything)
 
 
 def _sections(explanation: Explanation, showing: Showing) -> Iterator[Section]:

@@ -33,6 +33,8 @@ class Section:
     """If there is one, the sections that share it may be left off a screen, and are then called by this."""
     weight: float = 0.0
     """Its claim to a screen's lines."""
+    brief: "Section | None" = None
+    """What stands for all the sections of its topic, where a screen has no room for them. Such a topic goes last."""
 
 
 def closing(loss: str, notes: Sequence[str], most_notes: int | None = None) -> Iterator[Section]:

@@ -51,25 +51,29 @@ class _Table(NamedTuple):
         return _across(self.enough + self.widths[len(self.enough) :]) <= width
 
 
+def has_width(console: Console) -> bool:
+    """Whether the reader has said how wide a line may be."""
+    return console.is_terminal or "COLUMNS" in os.environ
+
+
 def write_sections(sections: Iterable[Section], file: TextIO, *, narrow: bool, one_screen: bool) -> None:
     """With `narrow`, tables keep to the console's width in a pipe too. Prose does so there only if COLUMNS is set."""
     console = TextConsole(file=file, highlight=False)
-    has_width = console.is_terminal or "COLUMNS" in os.environ
     for number, section in enumerate(map(presentable, fitted(sections, console.width) if one_screen else sections)):
         if number:
             console.print()
         if section.title:
             console.print(Text(section.title, "bold yellow" if section.warning else "bold"), soft_wrap=True)
         for line in section.lines:
-            console.print(Text(line), soft_wrap=not has_width or section.is_command)
-        print_rows(console, section, narrow=narrow or has_width)
+            console.print(Text(line), soft_wrap=not has_width(console) or section.is_command)
+        print_rows(console, section, narrow=narrow)
 
 
 def print_rows(console: Console, section: Section, *, narrow: bool = False) -> None:
     """Rich's own `Table` takes a millisecond a row, and squeezes figures as readily as names."""
     if not section.rows:
         return
-    width = console.width if narrow or console.is_terminal else None
+    width = console.width if narrow or has_width(console) else None
     ascii_only = console.options.ascii_only
     table, gone = _Table.of(section, set(), ascii_only), set(section.needs)
     if width and not table.fits(width):

@@ -26,6 +26,8 @@ class Generated(NamedTuple):
     next_tokens: Array
     total_ns: int
     inference_ns: int
+    own_ns: int
+    """In the inferences of any network, and in those of this one."""
 
 
 def generated_in(requests: Requests, selected: Array) -> Iterator[tuple[int, Generated]]:
@@ -45,10 +47,10 @@ def generated_in(requests: Requests, selected: Array) -> Iterator[tuple[int, Gen
         # Another network's decoding, as a draft model's, gives no token. Its prefill does, if the owner has none.
         has_prefill = np.isin(of[own], of[own[(work.networks[own] == network) & (requests.phases[own] == PREFILL)]])
         helps = (requests.phases[own] == ENCODE) | ((requests.phases[own] == PREFILL) & ~has_prefill)
-        yield network, _of_steps(requests, own[(work.networks[own] == network) | helps])
+        yield network, _of_steps(requests, network, own[(work.networks[own] == network) | helps])
 
 
-def _of_steps(requests: Requests, steps: Array) -> Generated:
+def _of_steps(requests: Requests, network: int, steps: Array) -> Generated:
     """`steps` are in order, request by request."""
     work, of, phases = requests.work, requests.nearest[steps], requests.phases[steps]
     tokens, context, batch, sequences = (
@@ -78,6 +80,7 @@ def _of_steps(requests: Requests, steps: Array) -> Generated:
     has_own = has_span & ~np.isnan(new)
     gaps = ends[later] - ends[later - 1]
     steps_a_token = np.where(has_own, np.minimum((counted_new - 1).clip(1) / np.fmax(new - 1, 1), 1), 1)[own[later]]
+    of_own = np.where(work.networks == network, requests.nearest, -1)
     return Generated(
         requests=len(places),
         prompt_tokens=int(np.where(has_own & ~np.isnan(prompt), prompt, counted_prompt).sum()),
@@ -86,6 +89,7 @@ def _of_steps(requests: Requests, steps: Array) -> Generated:
         next_tokens=np.where(steps_a_token < 1, (gaps * steps_a_token).astype(np.int64), gaps).clip(0),
         total_ns=sum(lengths.tolist()),
         inference_ns=sum(inference_times(requests, requests.nearest, places, lengths).tolist()),
+        own_ns=sum(inference_times(requests, of_own, places, lengths).tolist()),
     )
 
 
@@ -107,4 +111,5 @@ def _generation(parts: list[Generated]) -> Generation:
         next_token=times_of(np.concatenate([each.next_tokens for each in parts])),
         total_ns=total_ns,
         outside_ns=total_ns - sum(each.inference_ns for each in parts),
+        other_networks_ns=sum(each.inference_ns - each.own_ns for each in parts),
     )

@@ -158,6 +158,8 @@ class Generation:
     total_ns: int
     outside_ns: int
     """The part of `total_ns` in which no inference ran."""
+    other_networks_ns: int = 0
+    """The part in which only other networks ran, as a draft model does."""
     phases: list[Split] = field(default_factory=list)
 
 

@@ -8,10 +8,11 @@ from collections.abc import Iterator, Sequence
 from layerscope_protocol.attributes import GENERATE, REQUEST, Key
 from layerscope_protocol.labels import OWN_WORK
 from layerscope_server.query.conditions import Piece
+from layerscope_server.query.definitions import titles
 from layerscope_server.query.durations import Times
 from layerscope_server.query.grouping import NO_GROUP
 from layerscope_server.render.answer import Answer
-from layerscope_server.render.screen import HEIGHT
+from layerscope_server.render.screen import FINDINGS, HEIGHT
 from layerscope_server.render.sections import BAR, Cell, Section, closing, with_the_rest
 from layerscope_server.render.showing import SCREEN, Showing
 from layerscope_server.report import rows as csv_rows
@@ -35,6 +36,7 @@ _MOST_NETWORKS = 4  # on a screen. Beyond that, one table lists them all.
 _MINOR = 0.15  # the claim of a table that is not of layers, against 1 for all of those together
 _LEAST_PART, _MOST_PART = 0.2, 0.6  # the share of a block that is worth a report of its own
 _LONG_TAIL = 2
+_ROUNDING = 0.001  # of a share
 
 
 def present(report: Report, showing: Showing = SCREEN, asked: Sequence[str] = ()) -> Answer:
@@ -80,11 +82,16 @@ def _sections(report: Report, showing: Showing, asked: Sequence[str]) -> Iterato
         networks = sorted(networks, key=lambda network: -network.inferences.total_ns)
         yield _minor(_with_times(Section("Networks", labels=["Network"]), networks, whole_ns), "", _MINOR)
         networks = networks[:1]
-    for network in sorted(networks, key=lambda network: not network.generation):
-        findings = [Section("Findings", [finding.text for finding in network.findings])] * bool(network.findings)
-        for section in *_network(network, report, showing), *findings:
-            section.topic, section.weight = network.name, 2 * _MINOR + network.inferences.total_ns / whole_ns
-            yield section
+    networks = sorted(networks, key=lambda network: not network.generation)
+    for network, topic in zip(networks, titles([network.name for network in networks]), strict=True):
+        weight, own = 2 * _MINOR + network.inferences.total_ns / whole_ns, list(_network(network, report, showing))
+        for section in own:
+            section.topic, section.weight = topic, weight
+        if showing.fits_a_screen:
+            own[0].brief = _brief(network, report.by, showing)
+        yield from own
+        if network.findings:
+            yield Section("Findings", [each.text for each in network.findings], topic=FINDINGS, weight=weight)
     undescribed = [
         ("inferences", report.undescribed.inferences),
         ("executions", report.undescribed.executions),
@@ -150,26 +157,48 @@ def _network(network: Network, report: Report, showing: Showing) -> Iterator[Sec
         yield add_layers(section, network, report.by, showing)
 
 
+def _brief(network: Network, by: str, showing: Showing) -> Section:
+    """Its main figures and its layers, for a screen that several networks share."""
+    times, lines = network.inferences, list(describe_coverage(network))
+    facts = next(_inferences(times))
+    if generation := network.generation:
+        facts = f"{plural(generation.requests, 'request')} in {duration(generation.total_ns)}, {_rate(generation)}"
+        tokens = ("to first token", generation.first_token), ("for each further", generation.next_token)
+        medians = [f"{duration(own.p50_ns)} {name}" for name, own in tokens if own.count]
+        lines[:0] = [f"p50 {', '.join(medians)}"] * bool(medians)
+    elif times.count:
+        facts += f", p50 {duration(times.p50_ns)}, p99 {duration(times.p99_ns)}"
+    return add_layers(Section(f"{network.name}: {facts}", lines), network, by, showing)
+
+
+def _rate(generation: Generation) -> str:
+    rate = generation.tokens_per_second
+    return f"{rate:,.{0 if rate >= 100 else 1 if rate >= 1 else 3}f} tokens a second"
+
+
 def generation_section(title: str, generation: Generation) -> Section:
     def spread(name: str, times: Times) -> list[str]:
         return [f"{name}: p50 {duration(times.p50_ns)}, p99 {duration(times.p99_ns)}"] * bool(times.count)
 
-    rate, outside = generation.tokens_per_second, generation.outside_ns / max(generation.total_ns, 1)
-    decimals = 0 if rate >= 100 else 1 if rate >= 1 else 3
+    outside = generation.outside_ns / max(generation.total_ns, 1)
     lines = [
         *spread("time to first token", generation.first_token),
         *spread("time for each further token", generation.next_token),
-        f"{rate:,.{decimals}f} tokens a second; {outside:.1%} of the time is outside the model",
+        f"{_rate(generation)}; {outside:.1%} of the time is outside the model",
         f"{plural(generation.requests, 'request')} in {duration(generation.total_ns)}: "
         f"{plural(generation.prompt_tokens, 'prompt token')}, {generation.generated_tokens:,} generated",
     ]
-    whole = sum(phase.inferences.total_ns for phase in generation.phases) + generation.outside_ns
+    rest = {"(other networks)": generation.other_networks_ns} if generation.other_networks_ns else {}
+    rest["(outside the model)"] = generation.outside_ns
+    whole = sum(phase.inferences.total_ns for phase in generation.phases) + sum(rest.values())
+    if (more := whole - generation.total_ns) > _ROUNDING * whole:
+        lines.append(f"the table also has {duration(more)} of calls that are in none of those, or overlap")
+    else:
+        whole = generation.total_ns
     section = _with_times(Section(title, lines, ["Phase"]), generation.phases, whole)
     if section.rows:
         blanks = [""] * (len(section.figures) - 2)
-        section.rows.append(
-            ["(outside the model)", generation.outside_ns / max(whole, 1), duration(generation.outside_ns), *blanks]
-        )
+        section.rows += [[name, time / max(whole, 1), duration(time), *blanks] for name, time in rest.items()]
     return section
 
 

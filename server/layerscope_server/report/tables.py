@@ -34,11 +34,16 @@ def add_layers(
     """
     backends = {layer.backend for layer in network.layers if layer.count and layer.backend}
     section.needs = {name: need for name, need in NEEDS.items() if name != "Backend" or len(backends) < 2}
-    if by != "layer" and network.groups:
+    if network.inferences.count and not any(layer.count for layer in network.layers):
+        section.lines += _why_no_layers(network)
+        if not (network.other.named_spans_ns or network.other.unknown_layers_ns or network.inner_networks):
+            return section
+        rows = _layers(section, network, whole=False)
+    elif by != "layer" and network.groups:
         rows = _groups(section, network, by)
     elif network.is_nested and not showing.is_ranking:
         rows = _TreeTable(section, network, phases, showing.depth).rows
-    elif network.inferences.count or any(layer.count for layer in network.layers):
+    elif any(layer.count for layer in network.layers):
         rows = _layers(section, network, whole)
     else:
         return section
@@ -52,6 +57,17 @@ def add_layers(
 
     section.rows_for = rows_for
     return section
+
+
+def _why_no_layers(network: Breakdown) -> list[str]:
+    if network.other.other_layers_ns:
+        return ["None of the chosen layers ran in these inferences."]
+    if any((layer.backend or "").endswith("ExecutionProvider") for layer in network.layers):
+        return [
+            "ONNX Runtime times nodes only in a window of runs, by default its first. "
+            "Set LAYERSCOPE_PROFILE_EVERY=SECONDS to record later windows too."
+        ]
+    return ["No layer was timed in these inferences." if network.layers else "It has no layers, only whole inferences."]
 
 
 def figures(times: Times | None) -> list[str]:

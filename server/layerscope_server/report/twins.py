@@ -9,8 +9,10 @@ from layerscope_server.query.tree import Block, Member, Tree, total
 from layerscope_server.report.model import Finding, Network, median_self_times
 from layerscope_server.text import duration
 
-_FEWEST = 3  # twins, and inferences
+_FEWEST, _FEWEST_INFERENCES = 3, 10  # the first is of twins
+_MANY_INFERENCES = 200  # among which a twin need not be slow in every one
 _LEAST_RATIO, _LEAST_SHARE = 1.5, 0.02
+_AGREES = 1.3  # the least ratio by the other measures
 _EXPLAINS = 0.7  # of a member's excess. A part of it that has as much is named in its place.
 _MOST_FINDINGS = 2
 
@@ -23,10 +25,18 @@ class _Odd(NamedTuple):
 
 
 def standing_out(network: Network, tree: Tree) -> Iterator[Finding]:
-    """It goes by medians, which a stall does not move."""
-    if (inferences := network.inferences.with_layers) < _FEWEST:
+    """It goes by medians, which a stall does not move.
+
+    On a busy machine, a layer loses its core in some runs, and its median jumps if those are half. Its quickest run
+    and its mean do not, so they have to agree.
+    """
+    if (inferences := network.inferences.with_layers) < _FEWEST_INFERENCES:
         return
     running = tree.running(median_self_times(network))
+    ran = [layer for layer in network.layers if layer.count]
+    checks = [{x.id: (x.total_ns - x.max_ns) // (x.count - 1) if x.count > 1 else x.total_ns for x in ran}]
+    checks += [{x.id: x.min_ns for x in ran}] * (inferences < _MANY_INFERENCES)
+    by_other_measures = [tree.running(median_self_times(network, times)) for times in checks]
     holders = {layer.parent for layer in network.layers if layer.count}
     work = {layer.id: (layer.shapes, layer.count) for layer in network.layers if layer.id not in holders}
 
@@ -38,7 +48,12 @@ def standing_out(network: Network, tree: Tree) -> Iterator[Finding]:
         for members in (each for each in alike.values() if len(each) >= _FEWEST):
             *others, slowest = sorted(members, key=lambda member: total(running, member))
             usual, took = statistics.median(total(running, member) for member in others), total(running, slowest)
-            if took >= _LEAST_RATIO * usual > 0 and took - usual >= _LEAST_SHARE * running[-1]:
+            if took < _LEAST_RATIO * usual or not usual or took - usual < _LEAST_SHARE * running[-1]:
+                continue
+            if all(
+                total(times, slowest) >= _AGREES * statistics.median(total(times, member) for member in others)
+                for times in by_other_measures
+            ):
                 yield _Odd(took - usual, usual, len(others), slowest)
 
     found = [odd for block in tree.blocks if len(block.members) >= _FEWEST for odd in odd_ones(block)]
