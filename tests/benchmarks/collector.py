@@ -16,6 +16,7 @@ from pathlib import Path
 import psutil
 
 from layerscope_server.report.compute import build_report
+from layerscope_server.store.checking import summary_of
 from layerscope_server.store.folder import Store
 from tests import program
 from tests.benchmarks.traffic import SPANS_PER_INFERENCE, synthetic
@@ -95,7 +96,7 @@ def warm_server(folder, *arguments, **options):
 def socket_to_parquet(path, folder):
     with warm_server(folder, "--no-armnn") as server, path.open("rb") as file:
         seconds, recording = timed(lambda: send(server, lambda sock: sock.sendfile(file)))
-        return seconds, recording.parts()[-1].summary().spans
+        return seconds, summary_of(recording.parts()[-1]).spans
 
 
 def file_to_report(path):

@@ -10,6 +10,7 @@ from layerscope_server.api import Views
 from layerscope_server.errors import InputError
 from layerscope_server.query.layer_summary import LayerSummary
 from layerscope_server.store import checksums, snapshot
+from layerscope_server.store.checking import sound_file
 from layerscope_server.store.manifest import Ending
 from layerscope_server.timeline import codes
 from layerscope_server.upkeep.summaries import summarise
@@ -52,7 +53,7 @@ def test_whatever_is_derived_is_rebuilt(store, recording, damage, caplog):
     for name in *TABLES, "summary.json", "checkpoint.zst":
         whole = (part.path / name).read_bytes()
         damage(part.path / name)
-        assert part.file(name).read_bytes() == whole
+        assert sound_file(part, name).read_bytes() == whole
         assert f"{name} was damaged, and is rebuilt" in caplog.messages[-1]
     for name in "spans.parquet", "layers.parquet", "summary.json", checksums.NAME:
         damage(part.path / name)

@@ -14,6 +14,7 @@ from layerscope_server.archive.inventory import Inventory, chain
 from layerscope_server.archive.layout import Commit, Piece
 from layerscope_server.archive.storage import Storage
 from layerscope_server.errors import InputError
+from layerscope_server.store.checking import sound_folder, summary_of
 from layerscope_server.store.importing import ORIGINAL
 from layerscope_server.store.indexing import compress_next
 from layerscope_server.store.manifest import Manifest
@@ -130,7 +131,7 @@ class Archiver:
 
     def _send_piece(self, recording: Recording, part: Part, previous: Part | None, manifest: Manifest) -> int:
         there, capture = self._there[recording], recording.segment_path(part.start, COMPRESSED)
-        folder = part.check()
+        folder = sound_folder(part)
         while not capture.exists() and compress_next(recording):
             pass
         # Most recordings are one piece, and its date survives any copying of the store. Compression keeps the others'.
@@ -150,8 +151,8 @@ class Archiver:
             digests[name] = layout.digest_of(path.read_bytes())
             if (key := piece.definitions(name, digests[name])) not in there.definitions:
                 files[key] = path
-        before = previous.summary() if previous else Summary()
-        commit, total = Commit(manifest=manifest, before=before, summary=part.summary(), definitions=digests), 0
+        before = summary_of(previous) if previous else Summary()
+        commit, total = Commit(manifest=manifest, before=before, summary=summary_of(part), definitions=digests), 0
         for key, path in files.items():
             with path.open("rb") as file:
                 total += os.fstat(file.fileno()).st_size

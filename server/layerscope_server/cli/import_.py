@@ -23,6 +23,7 @@ def command(file: Path, store: "Store") -> None:
     from layerscope_server.cli.output import progress_bar, say
     from layerscope_server.importers.files import open_file
     from layerscope_server.logs import logging_to_stderr
+    from layerscope_server.store.checking import summary_of
     from layerscope_server.store.importing import import_capture
     from layerscope_server.text import plural
     from layerscope_server.upkeep.summaries import summarise
@@ -30,7 +31,7 @@ def command(file: Path, store: "Store") -> None:
     with logging_to_stderr(), progress_bar("Importing") as progress:
         recording = import_capture(store, file, progress, functools.partial(open_file, keep_original=True))
     summarise(recording)
-    summary = recording.parts()[-1].summary()
+    summary = summary_of(recording.parts()[-1])
     undecoded = summary.undecoded and f"the timeline of {summary.undecoded} is not decoded"
     manifest = recording.manifest()
     for warning in filter(None, (manifest.fault, *manifest.notes, summary.cut_off, undecoded)):

@@ -47,12 +47,13 @@ def command(format_: str, tags: dict[str, str], network: str | None, host: str |
 
 
 def _entry(recording: "Recording", manifest: "Manifest", damaged: list[InputError]) -> dict[str, Any]:
+    from layerscope_server.store.checking import summary_of
     from layerscope_server.store.networks import network_names
 
     parts = recording.parts()
     try:
-        summary = parts[-1].summary() if parts and manifest.ending and not recording.unindexed(parts) else None
-        before = base.summary() if (base := recording.base) else None  # summaries count from the stream's start
+        summary = summary_of(parts[-1]) if parts and manifest.ending and not recording.unindexed(parts) else None
+        before = summary_of(base) if (base := recording.base) else None  # summaries count from the stream's start
     except InputError as error:
         damaged.append(error)
         summary = before = None

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import pyarrow.parquet as pq
 
+from layerscope_server.store.checking import sound_file
 from layerscope_server.store.compression import zstd
-from layerscope_server.store.indexing import resume_indexer
+from layerscope_server.store.making import resume_indexer
 from layerscope_server.store.recording import COMPRESSED, OPEN, SUFFIXES, Recording
 from layerscope_server.timeline.codes import SPAN_COLUMNS
 from layerscope_server.timeline.indexer import Indexer
@@ -66,7 +67,7 @@ class Follower:
             if not parts or parts[0].start > position:
                 yield None
             for part in parts:
-                with pq.ParquetFile(part.file("spans.parquet")) as file:
+                with pq.ParquetFile(sound_file(part, "spans.parquet")) as file:
                     table = file.read(use_threads=False)
                 yield {name: table[name].to_numpy() for name in SPAN_COLUMNS}
             self.indexer, position = resume_indexer(last), last.end

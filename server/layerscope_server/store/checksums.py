@@ -37,6 +37,10 @@ def read(folder: Path) -> dict[str, Checksum] | None:
         return {}
 
 
+def always(_size: int) -> bool:
+    return True
+
+
 def is_sound(path: Path, listed: dict[str, Checksum] | None, worth_reading: Callable[[int], bool]) -> bool:
     """A file that has not been touched is read only if `worth_reading` says so, given its size."""
     try:

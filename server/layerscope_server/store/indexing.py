@@ -5,25 +5,19 @@ take steps, and any of them may be killed. Only compression waits for the disk, 
 part too; so a power cut can damage only the parts of segments that are not yet compressed.
 """
 
-import contextlib
 import os
 import shutil
 import time
 from collections.abc import Callable
-from pathlib import Path
 
-from layerscope_protocol.errors import RemoteProtocolError
-from layerscope_server.errors import InputError
 from layerscope_server.logs import log
-from layerscope_server.store import checksums
-from layerscope_server.store.captures import Progress, Segments, no_progress
+from layerscope_server.store.checking import summary_of
 from layerscope_server.store.compression import OPTIONS, zstd
 from layerscope_server.store.files import locked, replacing, sync
+from layerscope_server.store.making import make_part
 from layerscope_server.store.manifest import Ending, Manifest
-from layerscope_server.store.parts import write_part
-from layerscope_server.store.recording import CHECKPOINT, COMPRESSED, OPEN, SEALED, Part, Recording
+from layerscope_server.store.recording import COMPRESSED, OPEN, SEALED, Recording
 from layerscope_server.store.repair import repair
-from layerscope_server.timeline.indexer import Indexer
 from layerscope_server.timeline.summary import Summary
 
 
@@ -44,48 +38,6 @@ def recover(recording: Recording) -> None:
             log.info("%s: recovered, as it was %s", recording.id, Ending.INTERRUPTED)
 
 
-def index_segments(
-    recording: Recording,
-    parts: list[Part],
-    offsets: list[int],
-    folder: Path,
-    progress: Progress = no_progress,
-) -> Indexer:
-    """Write the segments at `offsets`, which follow `parts`, into `folder` as one part."""
-    previous = parts[-1] if parts else recording.base
-    indexer = resume_indexer(previous) if previous else Indexer()
-    with contextlib.closing(Segments(recording, indexer.summary.bytes, offsets, progress)) as capture:
-        try:
-            write_part(folder, indexer, indexer.read(capture.readinto))
-        except RemoteProtocolError as error:
-            raise InputError(f"recording {recording.id} is damaged: {error}") from None
-    return indexer
-
-
-def make_part(recording: Recording, earlier: list[Part], offset: int, folder: Path) -> Indexer:
-    """Of the one segment at `offset`, with all that a stored part has."""
-    indexer = index_segments(recording, earlier, [offset], folder)
-    with zstd.ZstdFile(folder / CHECKPOINT, "w", options=OPTIONS) as checkpoint:
-        checkpoint.writelines(indexer.checkpoint())
-    checksums.write(folder)
-    return indexer
-
-
-def resume_indexer(part: Part) -> Indexer:
-    try:
-        return _resumed(part.file(CHECKPOINT))
-    except (zstd.ZstdError, EOFError, ValueError, TypeError, KeyError, FileNotFoundError) as error:
-        if part.is_base and part.path.exists():
-            remedy = "it stands for what was pruned, so only a copy can replace it, and the capture needs it"
-            raise InputError(f"{part.path / CHECKPOINT} is damaged ({error}); {remedy}") from None
-    return _resumed(part.rebuilt(CHECKPOINT) / CHECKPOINT)  # An old part has no checksum that would have told.
-
-
-def _resumed(path: Path) -> Indexer:
-    with zstd.ZstdFile(path) as checkpoint:
-        return Indexer(checkpoint)
-
-
 def index_next(recording: Recording, on_indexed: Callable[[Summary, Summary], None] = lambda *_: None) -> bool:
     """Index one sealed segment, and tell of the summaries before and after it. False if none was waiting."""
     with locked(recording.capture):
@@ -100,7 +52,7 @@ def index_next(recording: Recording, on_indexed: Callable[[Summary, Summary], No
         draft.rename(recording.part_path(waiting[0], indexer.summary.bytes))
         recording.remove_outdated()
         previous = parts[-1] if parts else recording.base
-        before = previous.summary() if previous else Summary()
+        before = summary_of(previous) if previous else Summary()
     on_indexed(before, indexer.summary)
     for problem in indexer.summary.problems[len(before.problems) :]:
         log.warning("%s: %s", recording.id, problem)
@@ -111,7 +63,7 @@ def note_a_limit(recording: Recording) -> None:
     """A live sender is refused as it meets a limit. One that had already gone must not look as if all was well."""
     with locked(recording.capture):
         manifest, parts = recording.manifest(), recording.parts()
-        if manifest.ending == Ending.CLOSED and parts and (limit := parts[-1].summary().over_limit):
+        if manifest.ending == Ending.CLOSED and parts and (limit := summary_of(parts[-1]).over_limit):
             manifest.ending, manifest.fault = Ending.FAULT, limit
             manifest.write(recording.manifest_path)
 

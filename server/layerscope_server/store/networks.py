@@ -8,6 +8,7 @@ from pathlib import Path
 from layerscope_protocol.errors import RemoteProtocolError
 from layerscope_server.errors import InputError
 from layerscope_server.store.captures import Segments
+from layerscope_server.store.checking import sound_file
 from layerscope_server.store.recording import Recording
 from layerscope_server.store.snapshot import Snapshot
 
@@ -22,7 +23,7 @@ def network_names(recording: Recording) -> list[str]:
     names = []
     with contextlib.suppress(OSError, InputError, RemoteProtocolError, pa.ArrowException):  # A report gives the cause.
         parts = recording.parts()
-        names = _in_the_table(parts[-1].file("networks.parquet")) if parts else _in_the_opening(recording)
+        names = _in_the_table(sound_file(parts[-1], "networks.parquet")) if parts else _in_the_opening(recording)
     return _each_once(names)
 
 

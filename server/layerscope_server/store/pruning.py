@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from layerscope_server.errors import InputError
+from layerscope_server.store.checking import sound_file
 from layerscope_server.store.files import is_locked, locked, sync
 from layerscope_server.store.folder import Store
 from layerscope_server.store.indexing import index_next
@@ -101,7 +102,7 @@ def _drop_first_segment(recording: Recording, limit: float) -> bool:
         if not (parts := recording.parts()) or parts[0].end > limit:
             return False
         for name in SUMMARY, CHECKPOINT:
-            parts[0].file(name)  # This is the last chance to rebuild them.
+            sound_file(parts[0], name)  # This is the last chance to rebuild them.
         for path in parts[0].path.iterdir():
             sync(path)
         base = parts[0].path.rename(recording.base_path(parts[0].end))

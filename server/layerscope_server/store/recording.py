@@ -9,12 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from layerscope_server.errors import InputError
-from layerscope_server.fields import known_fields
 from layerscope_server.store import checksums
-from layerscope_server.store.files import is_locked, read_json
+from layerscope_server.store.files import is_locked
 from layerscope_server.store.manifest import Ending, Manifest
-from layerscope_server.timeline.summary import Summary
 
 # A segment takes these names in turn. Whoever tries them in the same order cannot miss it.
 OPEN, SEALED, COMPRESSED = SUFFIXES = ".open", ".bin", ".bin.zst"
@@ -31,10 +28,6 @@ _BASE = "pruned-"
 _LAYER_SUMMARY = re.compile(r"(\d{16})-(\d{16})\.v(\d+)\.zst")
 
 
-def _always(_size: int) -> bool:
-    return True
-
-
 class Part(NamedTuple):
     """The index of the stream from byte `start` up to `end`, with the definitions as they stood there."""
 
@@ -46,41 +39,8 @@ class Part(NamedTuple):
     def is_base(self) -> bool:
         return self.path.name.startswith(_BASE)
 
-    def has(self, name: str) -> bool:
-        """Whether it should have this file."""
-        if listed := checksums.read(self.path):
-            return name in listed
-        return ((self.path if listed is None else self.rebuilt(checksums.NAME)) / name).exists()
-
-    def is_sound(self, name: str, worth_reading: Callable[[int], bool] = _always) -> bool:
+    def is_sound(self, name: str, worth_reading: Callable[[int], bool] = checksums.always) -> bool:
         return checksums.is_sound(self.path / name, checksums.read(self.path), worth_reading)
-
-    def file(self, name: str, worth_reading: Callable[[int], bool] = _always) -> Path:
-        """If it is damaged, the part is first rebuilt. `worth_reading` is as in `checksums.is_sound`."""
-        return (self.path if self.is_base or self.is_sound(name, worth_reading) else self.rebuilt(name)) / name
-
-    def check(self, worth_reading: Callable[[int], bool] = _always) -> Path:
-        """The same for every file. Gives their folder."""
-        listed = checksums.read(self.path)
-        names = os.listdir(self.path) if listed is None else listed or [checksums.NAME]
-        damaged = (name for name in names if not checksums.is_sound(self.path / name, listed, worth_reading))
-        return self.rebuilt(name) if (name := next(damaged, None)) else self.path
-
-    def summary(self) -> Summary:
-        with contextlib.suppress(TypeError, InputError):
-            if self.is_sound(SUMMARY):
-                return known_fields(Summary, read_json(self.path / SUMMARY))
-        if self.is_base:
-            from layerscope_server.store.indexing import resume_indexer
-
-            return resume_indexer(self).summary
-        return known_fields(Summary, read_json(self.rebuilt(SUMMARY) / SUMMARY))
-
-    def rebuilt(self, damaged: str) -> Path:
-        """Gives the folder that has its files now."""
-        from layerscope_server.store import rebuilding  # late, as it needs the indexer
-
-        return rebuilding.rebuilt(self, damaged)
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from layerscope_protocol.attributes import Key
 from layerscope_server.errors import InputError
 from layerscope_server.store.captures import Opener, Progress, no_progress, open_capture_file
+from layerscope_server.store.checking import has_file, sound_file, sound_folder, summary_of
 from layerscope_server.store.manifest import Ending, Manifest
 from layerscope_server.store.recording import Part, Recording
 from layerscope_server.timeline.summary import Summary
@@ -66,7 +67,7 @@ class LocalIndex:
 
     def table(self, name: str, part: int) -> Path:
         own, file = self.parts[part], f"{name}.parquet"
-        return own.file(file, self._is_worth_reading) if self._is_stored(own) else own.path / file
+        return sound_file(own, file, self._is_worth_reading) if self._is_stored(own) else own.path / file
 
     def _is_stored(self, part: Part) -> bool:
         return bool(self.recording and part.path.parent == self.recording.index)
@@ -78,10 +79,10 @@ class LocalIndex:
     def check(self) -> None:
         """Rebuild now whatever has been changed, or raise."""
         for part in filter(self._is_stored, self.parts):
-            part.check(lambda _: False)
+            sound_folder(part, lambda _: False)
 
     def attributes(self, part: int) -> Path | None:
-        return self.table("attributes", part) if self.parts[part].has("attributes.parquet") else None
+        return self.table("attributes", part) if has_file(self.parts[part], "attributes.parquet") else None
 
     def definitions(self, name: str) -> Path:
         return self.table(name, -1)
@@ -99,7 +100,7 @@ class LocalIndex:
     def unreadable(self, cause: str) -> InputError | None:
         if not self.recording:
             return None
-        from layerscope_server.store.rebuilding import rebuild_what_cannot_be_read
+        from layerscope_server.store.making import rebuild_what_cannot_be_read
 
         if rebuild_what_cannot_be_read(list(filter(self._is_stored, self.parts))):
             return InputError(f"the index of {self.recording.id} was damaged, and is now rebuilt: ask again")
@@ -183,11 +184,11 @@ def open_snapshot(
 
 def indexed_snapshot(recording: Recording, parts: list[Part]) -> Snapshot:
     """Of `parts` alone, of which there is at least one."""
-    return _stored(recording, recording.manifest(), parts, parts[-1].summary())
+    return _stored(recording, recording.manifest(), parts, summary_of(parts[-1]))
 
 
 def _stored(recording: Recording, manifest: Manifest, parts: list[Part], summary: Summary) -> Snapshot:
-    pruned = base.summary() if (base := recording.base) else Summary()
+    pruned = summary_of(base) if (base := recording.base) else Summary()
     return Snapshot(recording.id, LocalIndex(parts, recording), summary, manifest, stored=True, pruned=pruned)
 
 
@@ -198,8 +199,8 @@ def _of_recording(recording: Recording, scratch: Path, progress: Progress) -> Sn
     manifest, parts = recording.manifest(), recording.parts()
     tail = recording.unindexed(parts)
     if parts and not tail:
-        return _stored(recording, manifest, parts, parts[-1].summary())
-    from layerscope_server.store.indexing import index_segments
+        return _stored(recording, manifest, parts, summary_of(parts[-1]))
+    from layerscope_server.store.making import index_segments
 
     summary = index_segments(recording, parts, tail, scratch, progress).summary
     temporary = Part(scratch, parts[-1].end if parts else recording.start, summary.bytes)

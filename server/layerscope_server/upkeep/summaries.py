@@ -2,6 +2,7 @@
 
 import itertools
 
+from layerscope_server.store.checking import summary_of
 from layerscope_server.store.files import locked, replacing
 from layerscope_server.store.recording import Part, Recording
 from layerscope_server.store.snapshot import indexed_snapshot
@@ -29,7 +30,7 @@ def summarise_next(recording: Recording) -> bool:
 
 def _is_large(recording: Recording, parts: list[Part]) -> bool:
     is_all = len(parts) == 1 and not parts[0].start and not recording.unindexed(parts)
-    return not is_all or parts[0].summary().spans >= FEWEST_SPANS
+    return not is_all or summary_of(parts[0]).spans >= FEWEST_SPANS
 
 
 def _save_next(recording: Recording, parts: list[Part], live: bool) -> bool:

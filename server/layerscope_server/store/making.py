@@ -1,10 +1,11 @@
-"""Makes a damaged part again from the capture.
+"""Makes a part from the capture and the checkpoint before it: for the first time, or again if it is damaged.
 
-It takes no lock, as the caller may hold one. Each file is replaced whole and the checksums last, so the worst that
-another process can do meanwhile is the same work.
+Rebuilding takes no lock, as the caller may hold one. Each file is replaced whole and the checksums last, so the
+worst that another process can do meanwhile is the same work.
 """
 
 import atexit
+import contextlib
 import shutil
 import tempfile
 from pathlib import Path
@@ -12,15 +13,63 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from layerscope_protocol.errors import RemoteProtocolError
 from layerscope_server.errors import InputError
 from layerscope_server.logs import log
 from layerscope_server.store import checksums
-from layerscope_server.store.indexing import make_part
+from layerscope_server.store.captures import Progress, Segments, no_progress
+from layerscope_server.store.compression import OPTIONS, zstd
+from layerscope_server.store.parts import write_part
 from layerscope_server.store.recording import CHECKPOINT, Part, Recording
 from layerscope_server.text import printable
+from layerscope_server.timeline.indexer import Indexer
 
 _stand_ins: dict[Path, Path] = {}
 """For the parts of a store that cannot be written."""
+
+
+def index_segments(
+    recording: Recording,
+    parts: list[Part],
+    offsets: list[int],
+    folder: Path,
+    progress: Progress = no_progress,
+) -> Indexer:
+    """Write the segments at `offsets`, which follow `parts`, into `folder` as one part."""
+    previous = parts[-1] if parts else recording.base
+    indexer = resume_indexer(previous) if previous else Indexer()
+    with contextlib.closing(Segments(recording, indexer.summary.bytes, offsets, progress)) as capture:
+        try:
+            write_part(folder, indexer, indexer.read(capture.readinto))
+        except RemoteProtocolError as error:
+            raise InputError(f"recording {recording.id} is damaged: {error}") from None
+    return indexer
+
+
+def make_part(recording: Recording, earlier: list[Part], offset: int, folder: Path) -> Indexer:
+    """Of the one segment at `offset`, with all that a stored part has."""
+    indexer = index_segments(recording, earlier, [offset], folder)
+    with zstd.ZstdFile(folder / CHECKPOINT, "w", options=OPTIONS) as checkpoint:
+        checkpoint.writelines(indexer.checkpoint())
+    checksums.write(folder)
+    return indexer
+
+
+def resume_indexer(part: Part) -> Indexer:
+    try:
+        return _resumed(
+            (part.path if part.is_base or part.is_sound(CHECKPOINT) else rebuilt(part, CHECKPOINT)) / CHECKPOINT
+        )
+    except (zstd.ZstdError, EOFError, ValueError, TypeError, KeyError, FileNotFoundError) as error:
+        if part.is_base and part.path.exists():
+            remedy = "it stands for what was pruned, so only a copy can replace it, and the capture needs it"
+            raise InputError(f"{part.path / CHECKPOINT} is damaged ({error}); {remedy}") from None
+    return _resumed(rebuilt(part, CHECKPOINT) / CHECKPOINT)  # An old part has no checksum that would have told.
+
+
+def _resumed(path: Path) -> Indexer:
+    with zstd.ZstdFile(path) as checkpoint:
+        return Indexer(checkpoint)
 
 
 def rebuilt(part: Part, damaged: str) -> Path:
