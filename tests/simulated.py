@@ -5,9 +5,10 @@ from collections import Counter
 
 import numpy as np
 
-from layerscope_server.diff.compute import Run, compare
+from layerscope_server.diff.compute import compare
 from layerscope_server.diff.model import Outcome, Verdict
 from layerscope_server.diff.runs import network_run, usable_inferences
+from layerscope_server.diff.sample import Run
 from layerscope_server.explain.shifts import stretches
 from layerscope_server.query.definitions import DeclaredLayer
 from layerscope_server.query.grouping import BY_LAYER
@@ -36,13 +37,14 @@ def diff_rates(trials, runs=(1, 1), seed=0, relative=False, **conditions):
 
     With one layer 15% slower: it was `named` as failing the check, it was `covered` by its interval.
     """
-    random, tally = np.random.default_rng(seed), Counter(failed=0, changed=0, named=0, covered=0)
+    random, tally = np.random.default_rng(seed), Counter(failed=0, undecided=0, changed=0, named=0, covered=0)
     for _ in range(trials):
         base, new = ([noisy(random, **conditions) for _ in range(count)] for count in runs)
         base = list(map(as_run, base))
         like = compare(base, list(map(as_run, new)), fail_above=5, relative=relative)
         (network,) = like.networks
-        tally["failed"] += like.outcome != Outcome.PASSED
+        tally["failed"] += like.outcome == Outcome.FAILED
+        tally["undecided"] += like.outcome == Outcome.UNDECIDED
         rows = network.inference, network.no_layer, *network.layers
         tally["changed"] += any(row.verdict != Verdict.NO_CLEAR_CHANGE for row in rows)
         slowed = int(random.integers(len(network.layers)))

@@ -137,6 +137,10 @@ class Client:
         if address is None:
             queue.close()
             return
+        if path := os.environ.get("LAYERSCOPE_TURNS"):
+            from layerscope._turns import take_turns
+
+            take_turns(queue, path)
         self._start(queue.next_guid, forked=False)
         queue.find_name, queue.find_failure = self._declarations.find_name, self._declarations.find_failure
         queue.measures_usage = True

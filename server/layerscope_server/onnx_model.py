@@ -12,9 +12,8 @@ import onnxruntime
 from layerscope import Client
 from layerscope.onnxruntime import InferenceSession
 from layerscope_server.errors import InputError
-from layerscope_server.store.captures import Progress
 
-_MOST_PROFILED = 500  # runs after the warm-up; ONNX Runtime holds their events in memory
+MOST_PROFILED = 500  # runs after the warm-up; ONNX Runtime holds their events in memory
 _MOST_GROWTH = 1_000_000_000  # bytes of those events: here there is no application to spare
 _FATAL_ONLY = 4  # It would log each error that it also raises.
 _TOKENS, _PIXELS, _CHANNELS = 128, 224, 3
@@ -23,20 +22,35 @@ _NUMPY_TYPES = {"float": "float32", "double": "float64", "string": "object"}
 
 
 class Model:
-    """An ONNX model in a recorded session, which runs it `warmup + runs` times."""
+    """An ONNX model in a recorded session, whose first `profiled` runs get node times."""
 
     def __init__(
-        self, path: Path, providers: Sequence[str], threads: int | None, warmup: int, runs: int, client: Client
+        self,
+        path: Path,
+        providers: Sequence[str],
+        threads: int | None,
+        profiled: int,
+        client: Client,
+        *,
+        takes_turns: bool = False,
+        connections: bool | None = None,
     ) -> None:
-        self._path, self._runs = path, warmup + runs
+        self._path = path
         self._chosen: list[str] = []
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads or 0, _FATAL_ONLY
         wanted = [_provider(name) for name in providers or ["cpu"]]
-        profiled = warmup + min(runs, _MOST_PROFILED)
+        if takes_turns:  # Its idle threads would spin through the other's turn.
+            options.add_session_config_entry("session.force_spinning_stop", "1")
         try:
             self._session = InferenceSession(
-                path, options, wanted, profile_runs=profiled, profile_bytes=_MOST_GROWTH, client=client
+                path,
+                options,
+                wanted,
+                profile_runs=profiled,
+                profile_bytes=_MOST_GROWTH,
+                connections=connections,
+                client=client,
             )
         except Exception as error:  # ONNX Runtime's errors share no base
             raise InputError(f"cannot load {path}: {_cause(error)}") from None
@@ -62,14 +76,19 @@ class Model:
             say(f"The model leaves some sizes open. Taking {' '.join(self._chosen)}")
         return feed
 
-    def run(self, feed: dict[str, Any], progress: Progress) -> None:
-        for number in range(self._runs):
-            try:
-                self._session.run(None, feed)
-            except Exception as error:
-                advice = f". Its sizes were guessed, so try others than {' '.join(self._chosen)}" * bool(self._chosen)
-                raise InputError(f"cannot run {self._path}: {_cause(error).rstrip('.')}{advice}") from None
-            progress(number + 1, self._runs)
+    def batch_dimensions(self) -> list[str]:
+        """The names of its inputs' first dimensions."""
+        firsts = (each.shape[0] for each in self._session.get_inputs() if each.shape)
+        return list(dict.fromkeys(name for name in firsts if isinstance(name, str)))
+
+    def run(self, feed: dict[str, Any]) -> None:
+        try:
+            self._session.run(None, feed)
+        except Exception as error:
+            advice = f". Its sizes were guessed, so try others than {' '.join(self._chosen)}" * bool(self._chosen)
+            raise InputError(f"cannot run {self._path}: {_cause(error).rstrip('.')}{advice}") from None
+
+    def end_node_times(self) -> None:
         self._session.end_profiling()
 
 

@@ -101,8 +101,9 @@ def test_a_disturbed_run_is_left_out_and_a_steadily_slow_one_is_not(random):
     assert ([x.name for x in diff.regressions], diff.networks[0].base_runs) == (["layer3"], 3)
     assert diff.notes == ["net: left out 1 run far less steady than the rest."]
     diff = compare([*map(as_run, [slow, *base[1:]])], [*map(as_run, new)], fail_above=5)
-    assert (diff.outcome, diff.networks[0].base_runs) == ("passed", 4)
-    assert "neither shown nor ruled out" in diff.notes[-1]
+    assert (diff.outcome, diff.networks[0].base_runs) == ("undecided", 4)
+    assert ("neither shown nor ruled out for the whole inference" in diff.summary, diff.undecided) == (True, [])
+    assert "times as many runs should settle it" in diff.unsettled[1]
 
 
 def test_relative_sees_through_machines_of_different_speeds(random):
@@ -165,7 +166,6 @@ def test_what_fails_the_check(diff_of, new, options, regressions, outcome):
     [
         (lambda c: steady(c, {"a": 900}, count=10), "too few inferences to compare: 27 in the base and 9 in the new"),
         (lambda c: steady(c, {"a": 900}, count=0), "the new side has no inferences"),
-        (lambda c: steady(c, {"b": 900}), "none matches"),
         (lambda c: steady(c, {}), "the new side has too few layer times"),
         (
             lambda c: [steady(c, {name: 900}, name) for name in "xy"],

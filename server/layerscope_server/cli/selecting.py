@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from layerscope_server.store.snapshot import Snapshot
 
 _UNITS = {"ns": 1, "us": 10**3, "ms": 10**6, "s": 10**9, "m": 60 * 10**9, "h": 3600 * 10**9, "d": 86400 * 10**9}
-_TIME = Quantity("time", _UNITS | {"": 10**9}, "250ms or 1.5s")
+TIME = Quantity("time", _UNITS | {"": 10**9}, "250ms or 1.5s")
 _FOR_PROGRAMS = ("json", "csv")
 
 SOURCE_HELP = (
@@ -112,8 +112,8 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "metavar": "N",
         "help": "Leave out each network's first N inferences, or requests.",
     },
-    "since": {"type": _TIME, "help": "Only from this long after a recording's first span or sample."},
-    "until": {"type": _TIME, "help": "Only up to this long after a recording's first span or sample."},
+    "since": {"type": TIME, "help": "Only from this long after a recording's first span or sample."},
+    "until": {"type": TIME, "help": "Only up to this long after a recording's first span or sample."},
     "inferences": {"metavar": "N[-M]", "callback": _numbers, "help": "Only these, counting from 1 in each network."},
     "where": {
         "metavar": "KEY=VALUE",

@@ -1,64 +1,64 @@
-"""Whether a comparison passes its check, and what a reader must know before trusting that."""
+"""Whether a comparison passes its check."""
 
-import statistics
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 
-from layerscope_server.diff.model import Change, Diff, NetworkDiff, Outcome, Verdict
-from layerscope_server.query.estimates import FEWEST, FEWEST_RELATIVE
-from layerscope_server.text import plural
+from layerscope_server.diff.folding import folded
+from layerscope_server.diff.model import BlockChange, Change, Diff, Kind, NetworkDiff, Outcome, Verdict
+from layerscope_server.diff.network import Compared
+from layerscope_server.diff.notes import listed, notes, weighs
+from layerscope_server.diff.turns import FEWEST_TURNS
+from layerscope_server.query.estimates import FEWEST
 
-_NAMED = 3
-_MOST_LAYERS, _FEWEST_LAYERS = 0.8, 4  # for saying that layers changed together
+_MOST_TIMES = 100  # as many runs. Beyond that, more is no advice.
 
 
-def judge(diff: Diff, *, relative: bool) -> None:
-    """Fill in `regressions`, `undecided`, `outcome`, `summary` and `notes`."""
-    limit = diff.fail_above_percent or 0
-    checked = [(network, change) for network in diff.networks for change in _checked(diff, network)]
-    for network, change in checked:
-        change.regressed = change.low_percent is not None and change.low_percent > limit
-        if change.regressed and change is not network.inference:
-            diff.regressions.append(change)
-    diff.regressions.sort(key=lambda change: (change.base_ns or 0) - (change.new_ns or 0))
-    slower = diff.regressions + [network.inference for network in diff.networks if network.inference.regressed]
-    diff.undecided = list(_undecided(diff))
-    diff.notes = list(_notes(diff, relative))
+def judge(diff: Diff, compared: Sequence[Compared], *, relative: bool) -> None:
+    """Fill in the intervals, and all that follows from them."""
+    limit, tests = diff.fail_above_percent or 0, sum(each.tests() for each in compared)
+    for each in compared:
+        alone, network = each.settle(max(tests, 1), len(compared)), each.result
+        for change in (line.change for line in each.lines if _is_checked(diff, network, line.change)):
+            assert change.low_percent is not None
+            change.regressed = change.low_percent > limit
+            has_signs = alone[id(change)] > limit or (change.low_percent > 0 and (change.change_percent or 0) > limit)
+            is_open = (change.high_percent or 0) > limit if change.kind == Kind.INFERENCE else has_signs
+            change.suspect = bool(limit) and is_open and not change.regressed
+        network.changed = folded(each.lines)
+    diff.regressions = [layer for network in diff.networks for layer in network.layers if layer.regressed]
+    diff.regressions.sort(key=lambda change: -change.added_ns)
+    diff.undecided, diff.notes = list(_undecided(diff)), list(notes(diff, relative))
+    slower = [change for network in diff.networks for change in headline(network) if change.regressed]
+    diff.unsettled = [] if slower else list(_unsettled(diff, limit))
 
     by = f" by more than {limit:g}%" if limit else ""
     if slower:
-        outcome, diff.summary = Outcome.FAILED, f"Slower{by}: {_listed(diff, slower, figures=True)}."
-    elif diff.undecided:
-        outcome, diff.summary = Outcome.UNDECIDED, diff.undecided[0]
+        outcome, diff.summary = Outcome.FAILED, f"Slower{by}: {listed(diff, slower, figures=True)}."
+    elif diff.undecided or diff.unsettled:
+        outcome, diff.summary = Outcome.UNDECIDED, (diff.undecided or diff.unsettled)[0]
     else:
         outcome, diff.summary = Outcome.PASSED, f"Nothing is clearly slower{by}."
-        if any(change.verdict == Verdict.SLOWER for network in diff.networks for change in network.layers) and not by:
+        if any(change.verdict == Verdict.SLOWER for network in diff.networks for change in network.changed) and not by:
             diff.summary = f"Nothing with {diff.min_share_percent:g}% of the time or more is clearly slower."
+    if faster := [x for network in diff.networks for x in headline(network) if x.verdict == Verdict.FASTER]:
+        diff.summary += f" Faster: {listed(diff, faster, figures=True)}."
     if diff.fail_above_percent is not None:
         diff.outcome = outcome
-        open_ = [change for _, change in checked if not change.regressed and (change.high_percent or 0) > limit]
-        if open_ and limit:
-            open_.sort(key=lambda change: -change.share)
-            diff.notes.append(
-                f"A slowdown of more than {limit:g}% is neither shown nor ruled out for {_listed(diff, open_)}. "
-                f"More runs or inferences{'' if relative else ', --relative'} or a quieter machine "
-                "would narrow the intervals."
-            )
 
 
-def _checked(diff: Diff, network: NetworkDiff) -> list[Change]:
-    return [network.inference, *(layer for layer in network.layers if 100 * layer.share >= diff.min_share_percent)]
+def headline(network: NetworkDiff) -> list[Change]:
+    """The rows that a summary counts."""
+    return [network.inference, *filter(None, [network.edits]), *network.changed]
 
 
-def _listed(diff: Diff, changes: list[Change], *, figures: bool = False) -> str:
-    wholes = {id(network.inference) for network in diff.networks}
-
-    def named(change: Change) -> str:
-        name = "the whole inference" if id(change) in wholes else change.title + " (device)" * change.device_time
-        name += f" of {change.network}" if len(diff.networks) > 1 else ""
-        return f"{name} ({change.change_percent:+,.1f}%)" if figures else name
-
-    more = f" and {len(changes) - _NAMED:,} more" if len(changes) > _NAMED else ""
-    return ", ".join(map(named, changes[:_NAMED])) + more
+def _is_checked(diff: Diff, network: NetworkDiff, change: Change) -> bool:
+    if change.low_percent is None or change.kind == Kind.NO_LAYER:
+        return False
+    if change.kind == Kind.INFERENCE:
+        return True
+    if change.kind == Kind.EDITS:  # They may have taken work off other layers.
+        return network.equal_work and (network.inference.high_percent or 0) > (diff.fail_above_percent or 0)
+    return network.equal_work and weighs(diff, change) and (not isinstance(change, BlockChange) or change.twins > 1)
 
 
 def _undecided(diff: Diff) -> Iterator[str]:
@@ -76,40 +76,35 @@ def _undecided(diff: Diff) -> Iterator[str]:
         if whole.verdict == Verdict.TOO_FEW:
             yield (
                 f"{network.name} has too few inferences to compare: {whole.base_count:,} in the base and "
-                f"{whole.new_count:,} in the new, after warm-up. A recording needs {FEWEST}."
+                f"{whole.new_count:,} in the new, after warm-up. A recording needs "
+                f"{FEWEST_TURNS if diff.paired else FEWEST}."
             )
-        elif (before or after) and all(layer.verdict == Verdict.TOO_FEW for layer in network.layers):
+        elif (before or after) and all(x.verdict == Verdict.TOO_FEW for x in (*network.layers, *network.replaced)):
             lacking = f"the {'new side' if before else 'base'} has too few layer times"
             yield f"No layer of {network.name} was compared: {'none matches' if before and after else lacking}."
 
 
-def _notes(diff: Diff, relative: bool) -> Iterator[str]:
-    compared = [network for network in diff.networks if network.inference.verdict != Verdict.TOO_FEW]
-    if not all(network.between_runs for network in compared):
-        yield (
-            "With one run a side, the variation between runs is unknown: the intervals cover only the noise within "
-            "each. Give several recordings a side to allow for it."
-        )
-    for network in compared:
-        if short := len(diff.base) + len(diff.new) - network.base_runs - network.new_runs - network.disturbed_runs:
-            yield f"{network.name}: left out {plural(short, 'recording')} with too few of its inferences."
-        if network.disturbed_runs:
-            yield f"{network.name}: left out {plural(network.disturbed_runs, 'run')} far less steady than the rest."
-        if network.relative:
-            yield (
-                f"The layers of {network.name} are measured against its median layer. A change in most of them "
-                "shows only in the whole inference."
-            )
-        elif relative:
-            yield f"{network.name} is compared without --relative, which takes {FEWEST_RELATIVE} layers."
-        layers = _checked(diff, network)[1:]
-        if (few := [x for x in layers if x.verdict == Verdict.TOO_FEW]) and len(few) < len(layers):
-            yield f"Not compared, for running in fewer than {FEWEST} inferences of a side: {_listed(diff, few)}."
-        for verdict in Verdict.SLOWER, Verdict.FASTER:
-            changes = [layer.change_percent or 0 for layer in layers if layer.verdict == verdict]
-            if len(changes) >= max(_MOST_LAYERS * len(layers), _FEWEST_LAYERS):
-                typically = statistics.median(changes)
-                yield (
-                    f"Nearly all layers of {network.name} are {verdict}, typically {typically:+,.1f}%. "
-                    "That points to what they share, such as the machine's load or speed. --relative takes it out."
-                )
+def _unsettled(diff: Diff, limit: float) -> Iterator[str]:
+    rows = (x for n in diff.networks for x in (n.inference, n.edits, *n.layers, *n.replaced, *n.tree))
+    if not (suspects := [change for change in rows if change and change.suspect]):
+        return
+    suspects.sort(key=lambda change: -change.share)
+    which = listed(diff, suspects, figures=True)
+    yield f"A slowdown of more than {limit:g}% is neither shown nor ruled out for {which}."
+    times = max(_times_as_much(change, limit) for change in suspects)
+    if times > _MOST_TIMES:
+        more = "More data is unlikely to settle it, as the change is too near the limit for this much noise."
+    elif diff.paired:
+        more = f"About {times:,} times the --time-limit should settle it."
+    else:
+        what = "runs" if all(network.between_runs for network in diff.networks) else "inferences"
+        more = f"About {times:,} times as many {what} should settle it."
+    yield more if diff.paired else f"{more} Letting the two take turns, with `layerscope run`, takes far less."
+
+
+def _times_as_much(change: Change, limit: float) -> int:
+    """If the change stays as it is, the margin has to shrink to its distance from the limit."""
+    middle, high, bound = (
+        math.log1p(max(x or 0, -99.9) / 100) for x in (change.change_percent, change.high_percent, limit)
+    )
+    return max(math.ceil(min((high - middle) / max(abs(middle - bound), 1e-9), 1e3) ** 2), 2)

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 _UNNAMED_NETWORK = re.compile(r"(undescribed )?network \d+")
@@ -17,6 +17,10 @@ class Node(NamedTuple):
     op: str | None = None
     parent: int | None = None
     inputs: tuple[int, ...] = ()
+    shapes: str | None = None
+    path: str | None = None
+    is_layer: bool = True
+    """False for a named span, or another network."""
 
 
 class Graph(NamedTuple):
@@ -98,6 +102,50 @@ def match_layers(left: Sequence[Node], right: Sequence[Node]) -> dict[int, int]:
                 else:
                     (theirs if still[0] else ours).popleft()
     return pairs.found
+
+
+def match_across(
+    left: Sequence[Node], right: Sequence[Node], places: Sequence[Mapping[int, tuple[str, ...]]], *, rename: bool
+) -> dict[int, int]:
+    """By name, and then with `rename` by what stands in the same place: in the tree, or between the same partners."""
+    left_and_right, pairs = (left, right), _Pairs(len(left), len(right))
+    for pair in match_layers(left, right).items():
+        pairs.add(*pair)
+    if not rename or not all(pairs.free()):
+        return pairs.found
+    neighbours = _neighbours(_connected(left)), _neighbours(_connected(right))
+
+    def key_of(*, shapes: bool, block: bool) -> Callable[[int, int], Hashable]:
+        def key(side: int, index: int) -> Hashable:
+            node = left_and_right[side][index]
+            around = places[side].get(index, ())[:-1]
+            return (node.op, shapes and node.shapes, block and around) if node.is_layer else (side, index)
+
+        return key
+
+    def spread(key: Callable[[int, int], Hashable]) -> None:
+        queue = deque(pairs.found.items())
+        while queue:
+            ours, theirs = queue.popleft()
+            for among in zip(neighbours[0][ours], neighbours[1][theirs], strict=True):
+                for pair in _certain(pairs.alike(key, among)):
+                    pairs.add(*pair)
+                    queue.append(pair)
+
+    for shapes in True, False:
+        in_a_block = key_of(shapes=shapes, block=True)
+        for i, j in _certain(pairs.alike(in_a_block)):
+            if left[i].op and (places[0].get(i, ())[1:] or (shapes and left[i].shapes)):
+                pairs.add(i, j)
+        spread(key_of(shapes=shapes, block=False))
+    return pairs.found
+
+
+def _connected(nodes: Sequence[Node]) -> Sequence[Node]:
+    """With no connections, the order stands for them."""
+    if any(node.inputs for node in nodes):
+        return nodes
+    return [node._replace(inputs=(index - 1,) * bool(index)) for index, node in enumerate(nodes)]
 
 
 def _certain(groups: list[tuple[list[int], list[int]]]) -> list[tuple[int, int]]:

@@ -1,38 +1,42 @@
-"""A recording, reduced to the few numbers for each layer that a comparison needs."""
+"""Reads from a recording the times that a comparison needs."""
 
 import zlib
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from layerscope_protocol.attributes import Key, Usage
 from layerscope_server.diff.matching import Graph, Node
+from layerscope_server.diff.sample import Clocked, Inputs, NetworkRun, Round, Row, Run, added
 from layerscope_server.query.caveats import Loss, about_the_stream
 from layerscope_server.query.conditions import Piece
 from layerscope_server.query.database import Database
-from layerscope_server.query.definitions import DeclaredLayer
 from layerscope_server.query.durations import Array
-from layerscope_server.query.estimates import FEWEST, Estimate, estimate, slowness
+from layerscope_server.query.estimates import FEWEST
 from layerscope_server.query.grouping import NO_GROUP, Grouping
 from layerscope_server.query.inferences import InferenceSeries, counted_indexes, groups, read_series, selected_indexes
 from layerscope_server.query.recording import OpenRecording, open_recording
 from layerscope_server.query.requests import read_requests
 from layerscope_server.query.selection import Selection
-from layerscope_server.query.tree import Block
 from layerscope_server.query.views import EXECUTION, NAMED, guests_in
+from layerscope_server.query.work import SIZES, read_work
 from layerscope_server.sources.terms import date_of_part
 from layerscope_server.store.snapshot import Snapshot
 from layerscope_server.text import inner_title, plural
 
+CHECK, SIDE, ROUND, WARMUP, CLOCK = (f"paired.{name}" for name in ("check", "side", "round", "warmup", "clock"))
+"""The tags of a paired run's recordings."""
+ON_CPU = "cpu"
 NAMED_SPAN, INNER_NETWORK = "(named span)", "(network)"
 """These stand as the operators of what else is inside an inference, which is compared like a layer."""
 
 _LONGEST_WARMUP = 100
 _MINOR_SHARE = 0.01
+_CONTEXT_WEIGHT = 1 / 256  # A token in the cache costs a step far less than a new one.
 # Of a longer recording, a sample is read. By then drift limits the precision, and the count does not.
-_MOST_SPANS, _SMALLEST_SAMPLE = 500_000, 200
+_MOST_SPANS, _MOST_OF_A_SIDE, _SMALLEST_SAMPLE = 500_000, 5_000_000, 200
 
 # Another network's inference or layer has that network in place of a layer.
 _TIMES = f"""
@@ -47,62 +51,18 @@ _TIMES = f"""
 """
 
 
-class Measure(NamedTuple):
-    """Of a layer, or of the whole inference, in one run."""
-
-    inferences: int
-    """In which it ran."""
-    estimate: Estimate | None
-    share: float
-    """Of the inferences' time."""
-    steadied: Estimate | None = None
-    """With the machine's changes of speed, from one inference to the next, divided out."""
-
-
-BlockKey = tuple[str, str | None, int]
-"""A block's name and operator, and how many such come before it."""
-
-
-@dataclass(frozen=True, slots=True)
-class NetworkRun:
-    """One network in one recording."""
-
-    id: int
-    graph: Graph
-    backends: list[str | None]
-    inference: Measure
-    no_layer: Measure | None = None
-    layers: dict[tuple[int, bool], Measure] = field(default_factory=dict)
-    """By the node's index, and whether it is device time."""
-    blocks: dict[BlockKey, tuple[Block, Measure]] = field(default_factory=dict)
-    piece: Piece | None = None
-    """If it is only some of the network's inferences."""
-    is_minor: bool = False
-    """They are too few to compare, and took next to no time."""
-
-
-@dataclass(frozen=True, slots=True)
-class Run:
-    """One recording."""
-
-    id: str
-    process: str
-    networks: list[NetworkRun]
-    loss: Loss
-    notes: list[str]
-    network_names: Mapping[int, str]
-    fingerprint: tuple[int, ...] = ()
-    """The same for two copies of one recording, whatever their names."""
-    layers: Sequence[DeclaredLayer] = ()
-
-
-def read_run(selection: Selection, grouping: Grouping, pieces: Sequence[Piece] = ()) -> Run:
+def read_run(selection: Selection, grouping: Grouping, pieces: Sequence[Piece] = (), *, among: int = 1) -> Run:
     """Of one source, with all its networks, and each piece of a network as a network of its own.
 
-    If no warm-up is given, it is a tenth of the requests, or else of the inferences, from 1 to 100.
+    If no warm-up is given, it is a tenth of the requests, or else of the inferences, from 1 to 100. `among` is how many
+    runs its side has.
     """
     [snapshot] = selection.sources
-    notes = list(about_the_stream(snapshot))
+    notes, tags = list(about_the_stream(snapshot)), snapshot.manifest.tags
+    round_ = Round(tags[CHECK], tags[ROUND]) if CHECK in tags and ROUND in tags else None
+    if selection.warmup is None and tags.get(WARMUP, "").isdecimal():
+        selection = replace(selection, warmup=int(tags[WARMUP]))
+    most_spans = min(_MOST_SPANS, _MOST_OF_A_SIDE / among)
     with open_recording(snapshot) as recording:
         loss, whole_networks = Loss.of([snapshot], recording.unknown_executions()), read_series(recording)
         own_warmup = selection.warmup is None and snapshot.has_its_start
@@ -110,20 +70,20 @@ def read_run(selection: Selection, grouping: Grouping, pieces: Sequence[Piece] =
         for series in whole_networks:
             requests = _requests_of(snapshot, series) if own_warmup and snapshot.has_requests else None
             selected = selected_indexes(selection, recording, series)
-            counted = usable_inferences(series, selected, own_warmup, notes, requests)
+            counted = usable_inferences(series, selected, own_warmup, notes, requests, mixed=bool(round_))
             for piece, indexes in _divided(selection, series, counted, pieces):
                 everything.append(series)
                 usable.append(indexes)
                 of_piece.append(piece)
         layered = [indexes[series.layered[indexes]] for series, indexes in zip(everything, usable, strict=True)]
-        samples = [_sample(indexes, _MOST_SPANS / max(snapshot.spans, 1)) for indexes in layered]
+        samples = [_sample(indexes, most_spans / max(snapshot.spans, 1)) for indexes in layered]
         times = _read_times(recording.database, everything, samples)
     names = recording.definitions.network_names(series.network for series in whole_networks)
     others, networks = _other_nodes(recording, names), []
     for at, (series, counted, sample) in enumerate(zip(everything, usable, samples, strict=True)):
         if len(sample) < len(layered[at]):
             notes.append(f"{series.name}: layer times are of {len(sample):,} inferences, drawn at random.")
-        run = network_run(series, counted, sample, times[at], others, grouping)
+        run = _with_its_work(network_run(series, counted, sample, times[at], others, grouping), snapshot, series)
         is_brief = series.durations[counted].sum() < _MINOR_SHARE * series.durations.sum()
         is_minor = bool(of_piece[at] and not grouping.split and len(counted) < FEWEST and is_brief)
         networks.append(replace(run, piece=of_piece[at], is_minor=is_minor))
@@ -132,7 +92,27 @@ def read_run(selection: Selection, grouping: Grouping, pieces: Sequence[Piece] =
         for series, used in zip(everything, usable, strict=True)
     )
     layers = [layer for series in whole_networks for layer in series.layers]
-    return Run(_title(snapshot), snapshot.manifest.process, networks, loss, notes, names, fingerprint, layers)
+    process = snapshot.manifest.process
+    return Run(_title(snapshot), process, networks, loss, notes, names, fingerprint, layers, round_, selection.warmup)
+
+
+def _with_its_work(run: NetworkRun, snapshot: Snapshot, series: InferenceSeries) -> NetworkRun:
+    on_cpu = snapshot.manifest.tags.get(CLOCK) == ON_CPU
+    if not (snapshot.has_attributes or on_cpu):
+        return run
+    [work] = read_work([snapshot], [*SIZES, Key.CONTEXT], usage=on_cpu)
+    places = work.places(series.ids[run.numbers])
+    if work.keys.keys() & set(SIZES):
+        shapes, sizes = work.column(Key.SHAPE), work.sizes()[places]
+        sizes += np.nan_to_num(work.column(Key.CONTEXT).numbers()[places]) * _CONTEXT_WEIGHT
+        texts = shapes.map(lambda x: x.text)[places], shapes.map(lambda x: x.text.partition(",")[0])[places]
+        # A runtime may give only tokens or a batch, and a decode step's shapes need not tell its context.
+        exact = np.char.add(texts[0], np.char.add(" ", sizes.astype(str)))
+        run = replace(run, inputs=Inputs(exact, np.where(texts[1] == "", exact, texts[1]), sizes))
+    if on_cpu and work.usage:
+        held_up = np.where(work.usage[Usage.WAITS][places] > 0, np.nan, work.usage[Usage.OFF_CPU][places])
+        run = replace(run, held_up=held_up)
+    return run
 
 
 def _divided(
@@ -154,8 +134,8 @@ def _title(snapshot: Snapshot) -> str:
 
 
 def _other_nodes(recording: OpenRecording, networks: Mapping[int, str]) -> dict[int, Node]:
-    spans = {id_: Node(name, NAMED_SPAN) for id_, name in recording.definitions.span_names.items()}
-    return spans | {id_: Node(inner_title(name), INNER_NETWORK) for id_, name in networks.items()}
+    spans = {id_: Node(name, NAMED_SPAN, is_layer=False) for id_, name in recording.definitions.span_names.items()}
+    return spans | {id_: Node(inner_title(name), INNER_NETWORK, is_layer=False) for id_, name in networks.items()}
 
 
 def _requests_of(snapshot: Snapshot, series: InferenceSeries) -> Array:
@@ -168,9 +148,15 @@ def _requests_of(snapshot: Snapshot, series: InferenceSeries) -> Array:
 
 
 def usable_inferences(
-    series: InferenceSeries, selected: Array, own_warmup: bool, notes: list[str], requests: Array | None = None
+    series: InferenceSeries,
+    selected: Array,
+    own_warmup: bool,
+    notes: list[str],
+    requests: Array | None = None,
+    *,
+    mixed: bool = False,
 ) -> Array:
-    """Timing layers slows an inference, so those with layer times are not mixed with those without."""
+    """Timing layers slows an inference, so those with no layer times are left out, unless they may be `mixed`."""
     wanted = np.zeros(len(series.ids), bool)
     wanted[selected] = True
     if failed := int((wanted & series.failed).sum()):
@@ -178,7 +164,7 @@ def usable_inferences(
     wanted &= ~series.failed
     if own_warmup:
         wanted &= _after_warmup(series.layered, requests)
-    if (bare := int((wanted & ~series.layered).sum())) and (wanted & series.layered).sum() >= FEWEST:
+    if not mixed and (bare := int((wanted & ~series.layered).sum())) and (wanted & series.layered).sum() >= FEWEST:
         wanted &= series.layered
         notes.append(f"{series.name}: left out {plural(bare, 'inference')} with no layer times.")
     return np.flatnonzero(wanted)
@@ -254,6 +240,8 @@ def _layer_nodes(series: InferenceSeries, times: _Times, chosen: set[int]) -> _N
             layer.op,
             None if layer.parent is None else index.get(layer.parent),
             tuple(index[source] for source in layer.inputs if source in index),
+            layer.shapes,
+            layer.path,
         )
         for layer in layers
     ]
@@ -278,7 +266,6 @@ def network_run(
     grouping: Grouping,
 ) -> NetworkRun:
     """`counted` and `sample` are indexes in the series. `others` stand for named spans and networks, by id."""
-    inference, durations = Measure(len(counted), estimate(series.durations[counted]), 1.0), series.durations[sample]
     chosen, by_layer = grouping.chosen(series.layers), grouping.by == "layer"
     nodes, backends, index = _layer_nodes(series, times, chosen) if by_layer else _group_nodes(series, grouping, chosen)
     met = {id_: others[id_] for id_, _ in times if id_ in others and not grouping.layers}
@@ -287,50 +274,18 @@ def network_run(
     nodes += numbers
     backends += [None] * len(numbers)
 
-    pieces: dict[tuple[int, bool], list[tuple[Array, Array]]] = {}
-    outside = durations.astype(float)
+    pieces: dict[Clocked, list[Row]] = {}
+    among_counted = np.searchsorted(counted, sample).astype(np.int32)
     for (id_, device), (places, self_ns) in times.items():
         if id_ in index:
-            pieces.setdefault((index[id_], device), []).append((places, self_ns))
-            outside[places] -= 0 if device else self_ns
-    whole, rows = inference.estimate, {key: _added(parts) for key, parts in pieces.items()}
-    on_host = [row for (_, device), row in rows.items() if not device]
-    slow = slowness(on_host, len(durations)) if on_host else np.ones(len(durations))
-
-    def measure(places: Array, values: Array, *, device: bool = False) -> Measure:
-        found = estimate(values)
-        if found and whole:
-            share = np.exp(found.log - whole.log) * len(values) / len(durations)
-        else:
-            share = values.sum() / max(durations.sum(dtype=float), 1)
-        return Measure(len(values), found, float(share), found if device else estimate(values / slow[places]))
-
+            pieces.setdefault((index[id_], device), []).append((among_counted[places], self_ns))
     return NetworkRun(
         series.network,
         Graph(series.name, tuple(nodes)),
         backends,
-        inference,
-        measure(np.arange(len(outside)), outside.clip(0)) if pieces and not grouping.layers else None,
-        {key: measure(*row, device=key[1]) for key, row in rows.items()},
-        {key: (block, measure(*row)) for key, block, row in (_blocks(series, times, grouping) if by_layer else ())},
+        numbers=counted,
+        durations=series.durations[counted],
+        timed=np.isin(counted, sample),
+        layers={key: added(parts) for key, parts in pieces.items()},
+        has_all_layers=not grouping.layers,
     )
-
-
-def _blocks(
-    series: InferenceSeries, times: _Times, grouping: Grouping
-) -> Iterator[tuple[BlockKey, Block, tuple[Array, Array]]]:
-    """Each with the host's time in it, in the inferences that it ran in."""
-    tree = grouping.tree(series.layers, {id_ for id_, device in times if not device})
-    seen = Counter[tuple[str, str | None]]()
-    for block in () if tree.is_flat else tree.blocks:
-        inside = (layer for member in block.members for layer in tree.layers[member.start : member.end])
-        yield (block.name, block.op, seen[block.name, block.op]), block, _added([times[x.id, False] for x in inside])
-        seen[block.name, block.op] += 1
-
-
-def _added(parts: list[tuple[Array, Array]]) -> tuple[Array, Array]:
-    if len(parts) == 1:
-        return parts[0]
-    places, values = map(np.concatenate, zip(*parts, strict=True))
-    distinct, inverse = np.unique(places, return_inverse=True)
-    return distinct, np.bincount(inverse, values)

@@ -1,7 +1,7 @@
 """Typical times, and intervals for their ratios, as logarithms. `docs/regressions.md` has the method."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +9,8 @@ import numpy as np
 from layerscope_server.query.durations import Array
 
 CONFIDENCE = 0.99
+NORMAL = 2.576
+"""Standard errors, for that confidence."""
 FEWEST = 10
 """Times that an estimate needs."""
 FEWEST_RELATIVE = 5
@@ -42,9 +44,9 @@ Row = tuple[list[Estimate | None], list[Estimate | None]]
 """One thing's estimate in each run of the base, and of the new."""
 
 
-def estimate(times: Array) -> Estimate | None:
+def estimate(times: Array, fewest: int = FEWEST) -> Estimate | None:
     """The trimmed mean of times, which come in the order they were taken. None if they are too few."""
-    if (count := len(times)) < FEWEST:
+    if (count := len(times)) < fewest:
         return None
     cut = int(_TRIM * count)
     kept = np.sort(times)[cut : count - cut].astype(float)
@@ -52,8 +54,9 @@ def estimate(times: Array) -> Estimate | None:
     # To first order, the trimmed mean's relative error is the plain mean of these.
     pulls = times.clip(kept[0], kept[-1]) * (count / len(kept) / trimmed_mean)
     pulls -= pulls.mean()
-    edges = np.arange(_BATCHES + 1) * count // _BATCHES
-    by_batches = (np.add.reduceat(pulls, edges[:-1]) / np.diff(edges)).var(ddof=1) / _BATCHES
+    batches = min(_BATCHES, count)
+    edges = np.arange(batches + 1) * count // batches
+    by_batches = (np.add.reduceat(pulls, edges[:-1]) / np.diff(edges)).var(ddof=1) / batches
     # Batches understate the error when neighbours stay alike for nearly as long as a batch.
     squares = (pulls * pulls).sum()
     alike = min((pulls[1:] * pulls[:-1]).sum() / squares, _MOST_CORRELATION) if squares else 0
@@ -66,8 +69,7 @@ def estimate(times: Array) -> Estimate | None:
 
 def intervals(rows: Sequence[Row], tests: int) -> list[Interval]:
     """For rows of one network, each with an estimate on both sides. They hold all at once, among `tests` in all."""
-    absent = (math.nan,) * 3
-    base, new = (np.array([[each or absent for each in row[side]] for row in rows], float) for side in (0, 1))
+    base, new = _tables(rows)
     logs = base[..., 0], new[..., 0]
     tail = (1 - CONFIDENCE) / 2
     margins = _within_runs(base, new, tail / tests)
@@ -75,6 +77,35 @@ def intervals(rows: Sequence[Row], tests: int) -> list[Interval]:
         margins[several] = _between_runs(base[several], new[several], tail, tests)
     changes = np.nanmean(logs[1], axis=1) - np.nanmean(logs[0], axis=1)
     return list(map(Interval, changes.tolist(), margins.tolist()))
+
+
+def paired_intervals(rows: Sequence[Row], tests: int) -> list[Interval]:
+    """The same for rounds, in each of which the two sides met one machine. Only their differences count."""
+    base, new = _tables(rows)
+    differences = new[..., 0] - base[..., 0]
+    count, changes = _count(differences), np.nanmean(differences, axis=1)
+    freedom = np.maximum(count - 1, 1)
+    own = np.nansum((differences - changes[:, None]) ** 2, axis=1) / freedom / count
+    within = np.nanmean(base[..., 1] + new[..., 1], axis=1) / count
+    usual, borrowed = _prior(own / within, freedom) if len(rows) > 1 else (1, 0)
+    variance = np.maximum.reduce([own, within, (freedom * own + borrowed * usual * within) / (freedom + borrowed)])
+    margins = _student(freedom + borrowed, (1 - CONFIDENCE) / 2 / tests) * np.sqrt(variance)
+    return list(map(Interval, changes.tolist(), np.where(count > 1, margins, np.inf).tolist()))
+
+
+def as_seen(row: Row) -> Interval:
+    """Of these very runs: it allows for the noise within each, and not for what another run might be like."""
+    base, new = (np.array([each for each in side if each], float) for side in row)
+    parts = np.concatenate([side[:, 1] / len(side) ** 2 for side in (base, new)])
+    freedom = parts.sum() ** 2 / (parts**2 / np.concatenate([base[:, 2], new[:, 2]])).sum()
+    margin = _student(freedom, (1 - CONFIDENCE) / 2) * math.sqrt(parts.sum())
+    return Interval(float(new[:, 0].mean() - base[:, 0].mean()), float(margin))
+
+
+def _tables(rows: Sequence[Row]) -> list[Array]:
+    """For each side: by row, by run, the fields of an `Estimate`."""
+    absent = (math.nan,) * 3
+    return [np.array([[each or absent for each in row[side]] for row in rows], float) for side in (0, 1)]
 
 
 def slowness(rows: Sequence[tuple[Array, Array]], inferences: int) -> Array:
@@ -89,8 +120,8 @@ def slowness(rows: Sequence[tuple[Array, Array]], inferences: int) -> Array:
     return np.where(counts >= FEWEST_RELATIVE, ratios[np.lexsort((ratios, places))[middles]], 1)
 
 
-def levelled(rows: Sequence[Row]) -> list[Row]:
-    """With each run scaled so that its median row is as in the base. That takes out what a run's rows all share."""
+def leveller(rows: Sequence[Row]) -> Callable[[Row], Row]:
+    """Scales each run so that its median among `rows` is as in the base. That takes out what a run's rows all share."""
     logs = np.array([[each.log if each else math.nan for side in row for each in side] for row in rows])
     count = len(rows[0][0])
     speeds = _medians(logs - np.nanmean(logs[:, :count], axis=1, keepdims=True)).tolist()
@@ -98,7 +129,7 @@ def levelled(rows: Sequence[Row]) -> list[Row]:
     def scaled(side: list[Estimate | None], speeds: list[float]) -> list[Estimate | None]:
         return [each and each._replace(log=each.log - speed) for each, speed in zip(side, speeds, strict=True)]
 
-    return [(scaled(base, speeds[:count]), scaled(new, speeds[count:])) for base, new in rows]
+    return lambda row: (scaled(row[0], speeds[:count]), scaled(row[1], speeds[count:]))
 
 
 def _medians(table: Array) -> Array:
