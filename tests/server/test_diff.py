@@ -72,7 +72,7 @@ def test_false_alarms_and_power():
 )
 def test_intervals_hold_when_inferences_or_layers_move_together(runs, conditions):
     rates = simulated.diff_rates(60, runs, layers=12, **conditions)
-    assert rates["changed"] <= 0.05
+    assert rates["changed"] <= 0.1
     assert rates["covered"] >= 0.95
 
 

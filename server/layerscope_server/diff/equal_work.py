@@ -1,6 +1,5 @@
 """Makes both sides' inferences comparable where their inputs differ: in size from one to the next, or in their mix."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -31,6 +30,12 @@ def equalised(sides: list[list[NetworkRun]], fewest: int) -> Levelled:
     """Keeps the same mix of inputs on both sides, and scales each inference to the usual input."""
     if not all(run.inputs and len(run.numbers) for side in sides for run in side):
         return Levelled(sides)
+    base_shapes, new_shapes = (
+        {x for run in side if run.inputs for x in run.inputs.first_shapes.tolist()} for side in sides
+    )
+    if len(base_shapes) == len(new_shapes) == 1 and base_shapes != new_shapes:
+        before, after = (shapes.pop() or "unknown" for shapes in (base_shapes, new_shapes))
+        return Levelled(sides, f"the input went from {before} to {after}", is_equal=False)
     best: tuple[float, list[list[Array]], dict[str, float]] = -1.0, [], {}
     for way in _WAYS:
         kinds = [[way(run.inputs) for run in side if run.inputs] for side in sides]
@@ -98,12 +103,6 @@ def _differ(sides: list[list[NetworkRun]], overlap: float) -> bool:
 
 
 def _describe(sides: list[list[NetworkRun]]) -> str:
-    mixes = [
-        Counter(shape for run in side if run.inputs for shape in run.inputs.first_shapes.tolist()) for side in sides
-    ]
-    base, new = mixes
-    if len(base) == len(new) == 1 and base.keys() != new.keys():
-        return f"the input went from {next(iter(base)) or 'unknown'} to {next(iter(new)) or 'unknown'}"
     before, after = (np.nan_to_num(_sizes(side)).mean() for side in sides)
     if before and abs(after / before - 1) > 0.01:
         return f"the new inputs are on average {after / before:,.2f} times as large"

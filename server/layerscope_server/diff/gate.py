@@ -18,6 +18,8 @@ def judge(diff: Diff, compared: Sequence[Compared], *, relative: bool) -> None:
     limit, tests = diff.fail_above_percent or 0, sum(each.tests() for each in compared)
     for each in compared:
         alone, network = each.settle(max(tests, 1), len(compared)), each.result
+        if network.edits and abs(network.edits.change_percent or 0) < diff.min_share_percent:
+            network.edits = None
         for change in (line.change for line in each.lines if _is_checked(diff, network, line.change)):
             assert change.low_percent is not None
             change.regressed = change.low_percent > limit
@@ -48,7 +50,7 @@ def judge(diff: Diff, compared: Sequence[Compared], *, relative: bool) -> None:
 
 def headline(network: NetworkDiff) -> list[Change]:
     """The rows that a summary counts."""
-    return [network.inference, *filter(None, [network.edits]), *network.changed]
+    return [network.inference, *filter(None, [network.edits]), *(network.changed if network.equal_work else ())]
 
 
 def _is_checked(diff: Diff, network: NetworkDiff, change: Change) -> bool:
@@ -57,7 +59,8 @@ def _is_checked(diff: Diff, network: NetworkDiff, change: Change) -> bool:
     if change.kind == Kind.INFERENCE:
         return True
     if change.kind == Kind.EDITS:  # They may have taken work off other layers.
-        return network.equal_work and (network.inference.high_percent or 0) > (diff.fail_above_percent or 0)
+        is_open = (network.inference.high_percent or 0) > (diff.fail_above_percent or 0)
+        return change is network.edits and network.equal_work and is_open
     return network.equal_work and weighs(diff, change) and (not isinstance(change, BlockChange) or change.twins > 1)
 
 

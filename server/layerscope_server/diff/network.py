@@ -37,12 +37,12 @@ class Compared:
 
     def settle(self, tests: int, networks: int) -> dict[int, float]:
         """Gives, by each row's `id`, what its interval's lower end would be if it were the only row."""
-        alone = {}
+        alone, wholes = {}, networks if self.paired else 2 * networks  # Apart, drift makes those too narrow.
         for kinds in [Kind.INFERENCE], [Kind.EDITS], [Kind.LAYER, Kind.REPLACED, Kind.NO_LAYER], [Kind.BLOCK]:
             lines = [line for line in self.lines if line.change.kind in kinds and _is_testable(line)]
             if rows := [line.estimates for line in lines]:
                 find = estimates.paired_intervals if self.paired else estimates.intervals
-                together = find(rows, 2 * networks if kinds[0] in _ON_THEIR_OWN else tests)
+                together = find(rows, wholes if kinds[0] in _ON_THEIR_OWN else tests)
                 for line, interval, own in zip(lines, together, find(rows, 1), strict=True):
                     _set(line.change, interval)
                     alone[id(line.change)] = _percent(own.log - own.margin)
@@ -54,7 +54,7 @@ class Compared:
         else:
             self.result.edits = None
         if whole.change_percent is not None and not self.paired:
-            self.result.outlook = _outlook(whole, self.lines[0].estimates, self.runs, self.result.between_runs)
+            self.result.outlook = _outlook(whole, self.lines[0].estimates, self.runs, wholes, self.result.between_runs)
         return alone
 
 
@@ -124,8 +124,8 @@ def _set(change: Change, interval: Interval) -> None:
     change.verdict = clear if abs(log) > margin else Verdict.NO_CLEAR_CHANGE
 
 
-def _outlook(whole: Change, row: Row, runs: Sequence[Sequence[NetworkRun]], between_runs: bool) -> Outlook:
-    log, margin = estimates.as_seen(row)
+def _outlook(whole: Change, row: Row, runs: Sequence[Sequence[NetworkRun]], tests: int, between_runs: bool) -> Outlook:
+    log, margin = estimates.as_seen(row, tests)
     base, new = (np.sort(np.concatenate([run.durations for run in side])) for side in runs)
     slower = (base.searchsorted(new, "left") + base.searchsorted(new, "right")).mean() / 2 / len(base)
     if between_runs:

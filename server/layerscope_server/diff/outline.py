@@ -90,7 +90,7 @@ def _table(diff: Diff, title: str, lines: list[str], rows: list[list[Cell]], hea
     return Section(title, lines, labels, figures, rows, needs={"Share": 0, "Base": 1})
 
 
-def _facts(network: NetworkDiff) -> Iterator[str]:
+def _facts(diff: Diff, network: NetworkDiff) -> Iterator[str]:
     whole = network.inference
     yield (
         f"{plural(whole.base_count, 'inference')} in {plural(network.base_runs, 'run')}, "
@@ -104,6 +104,8 @@ def _facts(network: NetworkDiff) -> Iterator[str]:
         yield f"these runs show {seen}; the new is the slower in {outlook.slower_share:.0%} of pairs of inferences"
         guess = ", by a guess from their drift" * (not network.between_runs)
         yield f"a rerun might show {_between(outlook.rerun_low_percent, outlook.rerun_high_percent)}{guess}"
+    if whole.new_count != max((layer.new_count for layer in network.layers), default=0) and diff.paired:
+        yield "the inference was timed without its layers, which add a little to its time"
     if network.relative:
         yield "layers and blocks are scaled to the base's speed"
 
@@ -111,7 +113,7 @@ def _facts(network: NetworkDiff) -> Iterator[str]:
 def _times(diff: Diff, network: NetworkDiff, showing: Showing) -> Iterator[Section]:
     """Only the rows that the summary counts are marked as failing."""
     title = network.name if network.name == network.base_name else f"{network.name} (was {network.base_name})"
-    lines, wholes = list(_facts(network)), [_row(x, diff) for x in (network.inference, network.edits) if x]
+    lines, wholes = list(_facts(diff, network)), [_row(x, diff) for x in (network.inference, network.edits) if x]
     rest = [_row(network.no_layer, diff)] if network.no_layer else []
     counted = {id(change) for change in network.changed}
     others = sorted((x for x in (*network.layers, *network.replaced) if id(x) not in counted), key=lambda x: -x.share)

@@ -24,9 +24,9 @@ from layerscope_server.store.recording import Recording
 
 WARMUP = 2
 THREADS, PROVIDER, BATCH = "threads", "provider", "batch"
-_NODE_SECONDS, _MOST_WITH_NODES = 0.15, 40
-_BARE_SECONDS, _MOST_BARE = 0.6, 2000
-_QUICK_SECONDS = 0.1
+_NODE_SECONDS, _MOST_WITH_NODES = 0.25, 40
+_BARE_SECONDS, _MOST_BARE = 1.8, 5000
+_QUICK_SECONDS = 0.15
 """A model that takes less is also timed without its nodes' times, whose cost would water its changes down."""
 
 

@@ -54,7 +54,7 @@ def _whole(diff: Diff) -> Change:
 
 
 def present(model: Standings) -> Answer:
-    return Answer(model, lambda: _sections(model), narrow=True)
+    return Answer(model, lambda: _sections(model))
 
 
 def _sections(model: Standings) -> Iterator[Section]:

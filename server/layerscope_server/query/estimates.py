@@ -93,12 +93,12 @@ def paired_intervals(rows: Sequence[Row], tests: int) -> list[Interval]:
     return list(map(Interval, changes.tolist(), np.where(count > 1, margins, np.inf).tolist()))
 
 
-def as_seen(row: Row) -> Interval:
+def as_seen(row: Row, tests: int) -> Interval:
     """Of these very runs: it allows for the noise within each, and not for what another run might be like."""
     base, new = (np.array([each for each in side if each], float) for side in row)
     parts = np.concatenate([side[:, 1] / len(side) ** 2 for side in (base, new)])
     freedom = parts.sum() ** 2 / (parts**2 / np.concatenate([base[:, 2], new[:, 2]])).sum()
-    margin = _student(freedom, (1 - CONFIDENCE) / 2) * math.sqrt(parts.sum())
+    margin = _student(freedom, (1 - CONFIDENCE) / 2 / tests) * math.sqrt(parts.sum())
     return Interval(float(new[:, 0].mean() - base[:, 0].mean()), float(margin))
 
 
