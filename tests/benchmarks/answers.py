@@ -99,11 +99,10 @@ def armnn_runs(folder, count):
 
 
 def _slowed(run, index):
-    """The same run, had one layer taken 15% longer each time: that moves its estimate and changes nothing else."""
+    """The same run, had one layer taken 15% longer each time."""
     (network,) = run.networks
-    measure = network.layers[key := (index, False)]
-    plain, steadied = (each._replace(log=each.log + np.log(1.15)) for each in (measure.estimate, measure.steadied))
-    slower = measure._replace(estimate=plain, steadied=steadied)
+    places, times = network.layers[key := (index, False)]
+    slower = places, 1.15 * times
     return dataclasses.replace(run, networks=[dataclasses.replace(network, layers=network.layers | {key: slower})])
 
 
@@ -114,7 +113,7 @@ def armnn_rates(runs, size, relative, trials=200):
         pairs = [random.permutation([at, at + 1]) for at in range(start, start + 2 * size, 2)]
         base, new = ([runs[pair[side]] for pair in pairs] for side in (0, 1))
         like = compare(base, new, fail_above=5, relative=relative)
-        failed += like.outcome != Outcome.PASSED
+        failed += like.outcome == Outcome.FAILED
         layers = [layer for layer in like.networks[0].layers if layer.verdict != Verdict.TOO_FEW]
         widths += [100 * ((100 + x.high_percent) / (100 + x.change_percent) - 1) for x in layers]
         number = int(random.integers(50))
@@ -128,7 +127,7 @@ def armnn(folder):
     for title, count in ("as the machine is", 0), ("with a noisy neighbour for each core", os.cpu_count()):
         with _neighbours(count):
             runs = list(armnn_runs(folder, _ARMNN_RUNS))
-        times = sorted(np.exp(run.networks[0].inference.estimate.log) / 1e6 for run in runs)
+        times = sorted(np.median(run.networks[0].durations) / 1e6 for run in runs)
         print(
             f"Arm NN, {len(runs)} runs of 50 layers and 200 inferences, {title}: {times[0]:.2f} to {times[-1]:.2f} ms"
         )
