@@ -59,7 +59,7 @@ void usage_end(Span *span, int64_t end)
         return;
     read_latest();
     const Reading *before = &span->usage;
-    int64_t off_cpu = Py_MIN(latest.time - before->time - (latest.cpu - before->cpu), duration);
+    int64_t off_cpu = Py_MIN(end - Py_MIN(before->time, span->started_at) - (latest.cpu - before->cpu), duration);
     push_usage(span, "gc_ns", Py_MIN(collected_ns - before->gc, duration));
     push_usage(span, "off_cpu_ns", off_cpu >= LEAST_OFF_CPU_NS ? off_cpu : 0);
     push_usage(span, "page_faults", latest.page_faults - before->page_faults);

@@ -42,14 +42,10 @@ def main(trials=100):
         pool = stack.enter_context(ThreadPoolExecutor(cores))
         for name, result in zip(cases, pool.map(lambda name: trial(model, _CASES[name]), cases), strict=True):
             found[name].append(result)
-            print(
-                f"  {name}: {result[0]} in {result[1]:.0f} s, {result[2]:+.1f}% give or take {result[3]:.1f}",
-                flush=True,
-            )
+            print("  {}: {} in {:.0f} s, {:+.1f}% give or take {:.1f}".format(name, *result), flush=True)
     print("Targets: the slower fails 95 times in 100, the unchanged at most twice, and each in under a minute")
     for name, results in found.items():
         outcomes, seconds, changes, margins = zip(*results, strict=True)
-        print(
-            f"  {name}: {dict(Counter(outcomes))}; median {statistics.median(seconds):.0f} s, longest {max(seconds):.0f} s; "
-            f"mean change {statistics.fmean(changes):+.1f}%, median margin {statistics.median(margins):.1f}"
-        )
+        times = f"median {statistics.median(seconds):.0f} s, longest {max(seconds):.0f} s"
+        figures = f"mean change {statistics.fmean(changes):+.1f}%, median margin {statistics.median(margins):.1f}"
+        print(f"  {name}: {dict(Counter(outcomes))}; {times}; {figures}")

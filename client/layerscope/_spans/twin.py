@@ -282,9 +282,9 @@ class Span:
             for at in starts
         )
 
-    def _add_usage(self, queue: Queue, before: Reading, duration_ns: int) -> None:
+    def _add_usage(self, queue: Queue, before: Reading, start_ns: int, end_ns: int) -> None:
         """It is left out rather than waited for."""
-        for key, value in used_since(before, duration_ns).items():
+        for key, value in used_since(before, start_ns, end_ns).items():
             if len(queue) < queue.capacity:
                 self._place.records += self._pieces(Kind.USAGE.encode(), b"%b\0%d" % (key.encode(), value))
 
@@ -355,7 +355,7 @@ class Span:
             return None
         if not (inference.fate if inference is not None else details is not None and details.spoiled):
             if details is not None and details.usage and place.thread == queue._thread.id:
-                self._add_usage(queue, details.usage[0], end - details.usage[1])
+                self._add_usage(queue, *details.usage, end)
             failure = 0
             if kind is not None and kind is not GeneratorExit and (find := queue.find_failure):
                 failure = find(kind)

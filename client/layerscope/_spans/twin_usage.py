@@ -45,11 +45,12 @@ def reading_at(start_ns: int) -> Reading:
     return latest if start_ns - latest.time_ns < BRIEF_NS else _read()
 
 
-def used_since(before: Reading, duration_ns: int) -> dict[Usage, int]:
-    if duration_ns < BRIEF_NS:
+def used_since(before: Reading, start_ns: int, end_ns: int) -> dict[Usage, int]:
+    """A thread often loses the CPU in a reading's own system calls, so the wait is reckoned by the span's times."""
+    if (duration_ns := end_ns - start_ns) < BRIEF_NS:
         return {}
     after = _read()
-    off_cpu = min(after.time_ns - before.time_ns - (after.cpu_ns - before.cpu_ns), duration_ns)
+    off_cpu = min(end_ns - min(before.time_ns, start_ns) - (after.cpu_ns - before.cpu_ns), duration_ns)
     used = {
         Usage.OFF_CPU: off_cpu if off_cpu >= _LEAST_OFF_CPU_NS else 0,
         Usage.PAGE_FAULTS: after.page_faults - before.page_faults,
