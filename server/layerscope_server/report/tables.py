@@ -35,7 +35,7 @@ def add_layers(
     backends = {layer.backend for layer in network.layers if layer.count and layer.backend}
     section.needs = {name: need for name, need in NEEDS.items() if name != "Backend" or len(backends) < 2}
     if network.inferences.count and not any(layer.count for layer in network.layers):
-        section.lines += _why_no_layers(network)
+        section.lines += why_no_layers(network)
         if not (network.other.named_spans_ns or network.other.unknown_layers_ns or network.inner_networks):
             return section
         rows = _layers(section, network, whole=False)
@@ -59,7 +59,7 @@ def add_layers(
     return section
 
 
-def _why_no_layers(network: Breakdown) -> list[str]:
+def why_no_layers(network: Breakdown) -> list[str]:
     if network.other.other_layers_ns:
         return ["None of the chosen layers ran in these inferences."]
     if any((layer.backend or "").endswith("ExecutionProvider") for layer in network.layers):

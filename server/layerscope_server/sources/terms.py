@@ -151,9 +151,11 @@ class Terms:
         )
 
     def match(self, recording: Recording, manifest: Manifest) -> bool:
-        stored = _Stored(recording, manifest)
-        on_the_day = self._allows_date(_first_day(manifest))
-        return on_the_day and all(self._allows(key, value_of(stored, key)) for key in self.patterns)
+        return self.describe(_Stored(recording, manifest))
+
+    def describe(self, described: Described) -> bool:
+        on_the_day = self._allows_date(_first_day(described.manifest))
+        return on_the_day and all(self._allows(key, value_of(described, key)) for key in self.patterns)
 
     def _allows_date(self, day: str) -> bool:
         return not self.dates or any(first <= day <= last for first, last in self.dates)

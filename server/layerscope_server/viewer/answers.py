@@ -1,5 +1,6 @@
 """Checks a question's parameters, and finds who answers it. `docs/viewer.md` describes each."""
 
+import functools
 import inspect
 import io
 import re
@@ -9,7 +10,7 @@ import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import duckdb
 
@@ -31,6 +32,9 @@ from layerscope_server.viewer.open_recordings import NotFoundError, OpenRecordin
 from layerscope_server.viewer.page_json import encode
 from layerscope_server.viewer.pages import Where
 
+if TYPE_CHECKING:
+    from layerscope_server.viewer.comparisons import Comparisons
+
 _OF_PAGES = {"report", "distributions", "latency", "counters", "timeline", "find", "inference", "explain"}
 _OF_PAGES |= {"work", "scatter", "lookup", "tree", "slices", "span"}
 _SAVING_SECONDS = 2.0
@@ -48,6 +52,12 @@ def _integer(least: int, most: int) -> Callable[[str], int]:
     return parse
 
 
+def _percentage(text: str) -> float:
+    if not re.fullmatch(r"[0-9]{0,9}\.?[0-9]{1,9}", text):
+        raise ValueError("a percentage of 0 or more")
+    return float(text)
+
+
 def _one_of(*choices: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
         if text not in choices:
@@ -60,20 +70,21 @@ def _one_of(*choices: str) -> Callable[[str], str]:
 _PARAMETERS: dict[str, Callable[[str], object]] = {
     "network": lambda text: int(text) if re.fullmatch(r"-?[0-9]{1,20}", text) else text,
     **dict.fromkeys(("start_ns", "end_ns", "time_ns"), _integer(-(2**62), 2**62)),
-    **dict.fromkeys(("number", "offset"), _integer(0, 2**53)),
+    **dict.fromkeys(("number", "offset", "part"), _integer(0, 2**53)),
     **dict.fromkeys(("id", "after"), _integer(-(2**63), 2**63 - 1)),
     "warmup": _integer(0, 999_999),
+    "fail_above": _percentage,
     "columns": _integer(1, 2000),
     "period_ms": _integer(1, 60_000),
     "ids": lambda text: [_integer(0, 0xFFFF)(item) for item in text.split(",") if item],
-    **dict.fromkeys(("backwards", "layered", "wrap"), lambda text: _one_of("0", "1")(text) == "1"),
+    **dict.fromkeys(("backwards", "layered", "wrap", "relative"), lambda text: _one_of("0", "1")(text) == "1"),
     "by": _one_of("layer", "op", "backend", "block"),
     "percentiles": _one_of("exact", "approximate"),
     "sort": _one_of(*ORDERS),
     "action": _one_of("activate", "deactivate", "select"),
     "format": _one_of(*_EXTENSIONS),
     "where": lambda text: tuple(map(Condition.parse, filter(None, text.split("\n")))),
-    **dict.fromkeys(("q", "base", "key", "split"), str),
+    **dict.fromkeys(("q", "base", "new", "key", "split"), str),
 }
 
 
@@ -106,6 +117,7 @@ class Answers:
         others: dict[str, Callable[..., object]] = {
             "about": self._about,
             "diff": self._diff,
+            "compare": self._compare,
             "export": self._export,
             "control": self._control,
             "sampling": self._sampling,
@@ -128,6 +140,14 @@ class Answers:
         with self._open.pages(name, fresh=True) as pages:
             return pages.sampled()
 
+    # These import late, as SciPy takes longer to load than a first view may.
+
+    @functools.cached_property
+    def _comparisons(self) -> "Comparisons":
+        from layerscope_server.viewer.comparisons import Comparisons
+
+        return Comparisons(self._open)
+
     def _diff(
         self,
         name: str,
@@ -138,8 +158,38 @@ class Answers:
         where: Where = (),
         split: str | None = None,
     ) -> object:
-        with self._open.pages(base) as before, self._open.pages(name) as after:
-            return after.diff(before, warmup, offset, where, split)
+        from layerscope_server.viewer.comparisons import Asked
+        from layerscope_server.viewer.diff_answers import diff_json
+
+        return diff_json(
+            self._comparisons.of(base, name, Asked(warmup, where, split), going_on=offset > 0).diff, offset
+        )
+
+    def _compare(
+        self,
+        name: str,
+        /,
+        base: str,
+        new: str | None = None,
+        *,
+        warmup: int | None = None,
+        where: Where = (),
+        split: str | None = None,
+        relative: bool = False,
+        fail_above: float | None = None,
+        network: int | str | None = None,
+        part: int | None = None,
+        offset: int = 0,
+    ) -> object:
+        from layerscope_server.viewer.comparisons import Asked
+        from layerscope_server.viewer.diff_answers import comparison_json
+
+        asked = Asked(warmup, where, split, relative, fail_above)
+        comparison = self._comparisons.of(base, new or name, asked, going_on=offset > 0)
+        if network is not None:
+            with self._open.pages(name) as pages:
+                network = pages.network_name(network)
+        return comparison_json(comparison, part, network, offset)
 
     def _export(self, name: str, /, format: str) -> Path:
         """It is whole before it is sent, so a failure cannot pass for a short file."""

@@ -92,6 +92,8 @@ interface Block extends Omit<TreeRow, "layer" | "members"> {
   parent: Block | null;
   children: Block[];
   twins: Block[];
+  /** How many twins it stands for, even where they are not listed. */
+  repeats: number;
   layer: Layer | null;
   total_ns: number;
   self_ns: number;
@@ -101,6 +103,10 @@ interface Block extends Omit<TreeRow, "layer" | "members"> {
   share: number;
   /** It is time in no layer. */
   isRest?: boolean;
+  /** What orders and opens it, if not its time. */
+  interest?: number;
+  change?: Change;
+  cause?: Excess;
 }
 interface Slices extends Paged<
   { id?: string; name?: string } & Partial<Record<"self_ns" | "device_ns" | "count", number[]>>
@@ -130,6 +136,8 @@ interface Finding {
 }
 interface Profile extends Paged<Ranked> {
   inferences: Times;
+  /** Null unless there are inferences, and none has layer times. */
+  why_no_layers: string | null;
   load_ns: number;
   findings: Finding[];
   loss: string;
@@ -148,6 +156,7 @@ interface Generation {
   next_token: Times;
   total_ns: number;
   outside_ns: number;
+  other_networks_ns: number;
 }
 
 interface Route extends Times {
@@ -250,17 +259,29 @@ interface Inference {
   timeline: Timeline;
 }
 
-interface Cause {
-  kind: string;
-  title: string;
+interface Excess {
   time_ns: number;
   usual_ns: number;
   excess_ns: number;
   share: number;
 }
+interface Cause extends Excess {
+  kind: string;
+  title: string;
+}
+interface BlockCause extends Excess {
+  key: string;
+  name: string;
+  label: string;
+  depth: number;
+  twins: number;
+}
 interface Explanation {
   lines: string[];
+  usual_ns: number | null;
   causes: Cause[];
+  has_main_cause: boolean;
+  tree: BlockCause[];
   shifts: { number: number; text: string }[];
   loss: string;
   notes: string[];
@@ -268,6 +289,7 @@ interface Explanation {
 
 interface Change {
   network: string;
+  name: string;
   title: string;
   op: string | null;
   share: number;
@@ -282,6 +304,16 @@ interface Change {
   change_percent?: number | null;
   low_percent?: number | null;
   high_percent?: number | null;
+  kind?: string;
+  regressed?: boolean;
+  suspect?: boolean;
+  /** Of a layer that was renamed. */
+  base_name?: string | null;
+  /** Of a layer that was added or removed: the row of kind `replaced` that it is part of. */
+  compared_in?: string | null;
+  /** These two are a block's. */
+  depth?: number;
+  twins?: number;
 }
 interface Diff extends Paged<Change> {
   summary: string;
@@ -289,6 +321,43 @@ interface Diff extends Paged<Change> {
   inferences: Change[];
   loss: string;
   notes: string[];
+}
+interface ChangeRow extends Change {
+  list: "changed" | "tree" | "layers";
+  key: string;
+}
+interface Side {
+  ids: string[];
+  by_terms: boolean;
+  process: string;
+}
+interface NetworkDiff {
+  name: string;
+  base_name: string;
+  split: string | null;
+  base_runs: number;
+  new_runs: number;
+  disturbed_runs: number;
+  between_runs: boolean;
+  relative: boolean;
+  on_cpu: boolean;
+  work_change: string | null;
+  equal_work: boolean;
+  inference: Change;
+  edits: Change | null;
+  no_layer: Change | null;
+  outlook: Record<`${"seen" | "rerun"}_${"low" | "high"}_percent` | "slower_share", number> | null;
+}
+interface Comparison extends Paged<ChangeRow>, Pick<Diff, "summary" | "confidence" | "loss" | "notes"> {
+  base: Side;
+  new: Side;
+  outcome: "passed" | "failed" | "undecided" | null;
+  paired: boolean;
+  warmup: number | null;
+  method: string;
+  networks: NetworkDiff[];
+  /** The place of the network that the rows are of. */
+  part: number | null;
 }
 
 /** What an offline report holds in place of a server. */

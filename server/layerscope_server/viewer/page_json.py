@@ -1,7 +1,9 @@
 """JSON for a browser: of a bounded size, with ids as strings and with names that are only text."""
 
 import json
-from collections.abc import Callable, Iterable
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from layerscope_server.text import printable
@@ -35,6 +37,14 @@ def page(
     kept = fitting(map(shape, rows[offset:]), most_bytes)
     end = offset + max(1, len(kept))
     return {"rows": kept, "total": len(rows), "next": end if end < len(rows) else None}
+
+
+def block_keys(names: Iterable[str]) -> Iterator[str]:
+    """Short names for a URL, which stay the same from one answer to the next."""
+    seen = Counter[str]()
+    for name in names:
+        seen[key := f"{zlib.crc32(printable(name).encode()):x}"] += 1
+        yield key if seen[key] == 1 else f"{key}-{seen[key]}"
 
 
 def _plain(value: object, key: str) -> object:

@@ -22,6 +22,7 @@ from layerscope_server.query.work import attributes_of
 from layerscope_server.report.compute import report_of
 from layerscope_server.report.model import Network, Report, Share, ranking
 from layerscope_server.report.outline import describe_coverage
+from layerscope_server.report.tables import why_no_layers
 from layerscope_server.viewer import charts, sampling, tracks, trees, work_answers
 from layerscope_server.viewer.descriptions import Json, listed
 from layerscope_server.viewer.messages import MERGED
@@ -87,7 +88,9 @@ class Pages:
         report, found, measured = self._of_network(network, by, self._asked(warmup, where), percentiles)
         row = functools.partial(_row, titles=found.titles(), order=_run_order(measured))
         findings = (dataclasses.asdict(f) | {"layers": f.layers[:_MOST_LINKS]} for f in found.findings)
+        is_untimed = found.inferences.count and not any(layer.count for layer in found.layers)
         return page(ranking(found), offset, shape=row) | {
+            "why_no_layers": " ".join(why_no_layers(found)) if is_untimed else None,
             "inferences": dataclasses.asdict(found.inferences),
             "load_ns": found.load_ns,
             "findings": list(findings),
@@ -219,11 +222,10 @@ class Pages:
             "timeline": timeline,
         }
 
-    # These two import late, as SciPy takes longer to load than a first view may.
-
     def explain(self, number: int, network: int | str | None = None, warmup: int = 0, where: Where = ()) -> Json:
+        # Imported late, as SciPy takes longer to load than a first view may.
         from layerscope_server.explain.compute import explain
-        from layerscope_server.viewer.page_answers import explanation_json
+        from layerscope_server.viewer.explain_answers import explanation_json
 
         run, index = self._find(network, number)
         snapshot = self.selection.sources[run.member]
@@ -237,23 +239,8 @@ class Pages:
             )
         return answer
 
-    def diff(
-        self, base: "Pages", warmup: int | None = None, offset: int = 0, where: Where = (), split: str | None = None
-    ) -> Json:
-        from layerscope_server.diff.compute import compare, pieces_to_compare, read_runs
-        from layerscope_server.viewer.page_answers import diff_json
-
-        both, grouping = (
-            self._asked(warmup, where).of(*base.selection.sources, *self.selection.sources),
-            Grouping(split=split),
-        )
-        pieces = pieces_to_compare(both, grouping)
-
-        def runs_of(pages: "Pages") -> Any:
-            side = dataclasses.replace(pages.selection, warmup=warmup, where=both.where)
-            return pages._once("runs", (warmup, both.where, *pieces), lambda: read_runs(side, grouping, pieces))
-
-        return diff_json(compare(runs_of(base), runs_of(self)), offset)
+    def network_name(self, network: int | str) -> str:
+        return str(self._networks[self._id(network)]["name"])
 
     def first_number(self, network: int, warmup: int) -> int:
         return int(self._numbering().charted(network, self._asked(warmup, ())).numbers[0])

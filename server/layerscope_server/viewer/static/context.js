@@ -2,7 +2,7 @@
 
 import { embedded, get, getAll } from "./api.js";
 import { Feed } from "./feed.js";
-import { current, lasting, link, setting } from "./route.js";
+import { current, lasting, link, named, setting } from "./route.js";
 
 /** The one that the URL names, or else the first that ran. @param {About} about @returns {string | undefined} */
 export function networkShown({ networks }) {
@@ -108,8 +108,7 @@ export class Context {
 
   /** @param {string} page @param {Query} settings */
   link(page, settings = {}) {
-    const own = Object.fromEntries(["network", "plot"].map((name) => [name, setting(name)]));
-    return link(this.id, page, { ...own, ...lasting(), ...settings });
+    return link(this.id, page, { ...named("network", "plot", "new", "part"), ...lasting(), ...settings });
   }
 
   /** The inferences that an offline report holds. Null means all. */

@@ -13,14 +13,35 @@ const COLOURS = 8;
 
 /** @typedef {{block: Block, left: number, width: number, level: number, colour: number}} Cell */
 
+/**
+ * What the blocks say.
+ * @typedef {object} Look
+ * @property {string} label
+ * @property {(block: Block) => string} figure beside the name
+ * @property {(block: Block) => string[]} tip
+ * @property {(block: Block) => string} [paint] a background, in place of the colours that tell siblings apart
+ */
+
+/** @type {Look} */
+const TIMES = {
+  label: "Total time by block",
+  figure: (block) => percent(block.share),
+  tip: ({ total_ns, self_ns, share }) => [
+    `${duration(total_ns)} total${self_ns ? `, ${duration(self_ns)} self` : ""}`,
+    percent(share),
+  ],
+};
+
 export class Icicle {
-  element = h("div", { class: "icicle", role: "group", "aria-label": "Total time by block" });
   /** @type {Cell[]} */
   #cells = [];
   #pick;
+  #look;
 
   /** @param {(block: Block) => void} pick */
-  constructor(pick) {
+  constructor(pick, look = TIMES) {
+    this.element = h("div", { class: "icicle", role: "group", "aria-label": look.label });
+    this.#look = look;
     this.#pick = pick;
     this.element.addEventListener("keydown", (event) => this.#walk(event));
   }
@@ -59,26 +80,32 @@ export class Icicle {
   /** @param {Cell} cell @param {boolean} isEntry @param {Block | undefined} root */
   #button({ block, left, width, level, colour }, isEntry, root) {
     const q = setting("q");
-    const times = `${duration(block.total_ns)} total${block.self_ns ? `, ${duration(block.self_ns)} self` : ""}`;
+    const { figure, tip, paint } = this.#look;
+    const tell = (/** @type {{clientX: number, clientY: number}} */ at) =>
+      showTip(at, block.name, block.op, ...tip(block));
     const kinds = [block.key === setting("layer") && "selected", q && !isMatch(block, q) && "dimmed"];
     const attributes = {
       class: kinds.filter(Boolean).join(" "),
       "data-key": `cell ${block.key}`,
-      "aria-label": `${block.name} ${percent(block.share)}`,
+      "aria-label": `${block.name} ${figure(block)}`,
       tabindex: isEntry ? 0 : -1,
       ...{ "--left": left, "--width": width, "--level": level },
-      "--colour": colour < 0 ? "var(--span-inference)" : `var(--span-${colour})`,
+      "--colour": paint?.(block) ?? (colour < 0 ? "var(--span-inference)" : `var(--span-${colour})`),
       onclick: () => {
         const wanted = block === root ? block.parent : block.children.length ? block : root;
         remember({ root: wanted?.parent || (wanted?.share !== undefined && wanted.share < 0.5) ? wanted.key : null });
         hideTip();
         this.#pick(block);
       },
-      onpointermove: (/** @type {MouseEvent} */ event) =>
-        showTip(event, block.name, block.op, times, percent(block.share)),
+      onpointermove: tell,
       onpointerleave: hideTip,
+      onfocus: (/** @type {{currentTarget: HTMLElement}} */ { currentTarget: cell }) => {
+        const { left, bottom } = cell.getBoundingClientRect();
+        if (cell.matches(":focus-visible")) tell({ clientX: left, clientY: bottom - 10 });
+      },
+      onblur: hideTip,
     };
-    const text = width > 0.025 && [h("span", {}, title(block)), h("small", {}, percent(block.share))];
+    const text = width > 0.025 && [h("span", {}, title(block)), h("small", {}, figure(block))];
     return h("button", attributes, ...(text || []));
   }
 

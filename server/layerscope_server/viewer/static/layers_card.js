@@ -1,15 +1,17 @@
 // The overview's layers: an icicle above a table. Both follow the chart's zoom, the conditions and the search.
 
 import { ApiError, embedded } from "./api.js";
+import { blockColumns } from "./block_columns.js";
 import { fill, h } from "./dom.js";
 import { count, duration, percent, plural } from "./format.js";
 import { Icicle } from "./icicle.js";
+import { blockDetail } from "./layer_detail.js";
 import { LayerTable } from "./layer_table.js";
 import { patch } from "./patch.js";
 import { changed, go, remember, setting } from "./route.js";
 import { Tree, isMatch } from "./tree.js";
 import { TreeTable } from "./tree_table.js";
-import { button, card, choice, empty, searchBox } from "./widgets.js";
+import { card, choice, empty, searchBox } from "./widgets.js";
 import { inView } from "./zoomed.js";
 
 const VIEWS = { tree: "As a tree", layer: "By layer", block: "By block", op: "By operator", backend: "By backend" };
@@ -38,7 +40,8 @@ export function layersCard(context, axis) {
     draw();
   }
   const select = (/** @type {string | null} */ layer) => set({ layer });
-  const [ranking, treeTable] = [new LayerTable(by, surroundings, select), new TreeTable(surroundings, select)];
+  const ranking = new LayerTable(by, surroundings, select);
+  const treeTable = new TreeTable(blockColumns(), { select, detail: (block) => blockDetail(block, surroundings) });
   const icicle = new Icicle((block) => {
     treeTable.reveal(block);
     select(block.isRest ? null : block.key);
@@ -46,14 +49,17 @@ export function layersCard(context, axis) {
 
   async function load() {
     const [whole, grouped, shape] = await Promise.all([context.profile(), context.profile(by), context.tree()]);
-    const base = { shape: shape.rows, load_ns: whole.load_ns, cut: grouped.total - grouped.rows.length };
+    const cut = grouped.total - grouped.rows.length;
+    const base = { shape: shape.rows, load_ns: whole.load_ns, cut, untimed: whole.why_no_layers };
     const unzoomed = { ...base, layers: whole.rows, rows: grouped.rows, zoomed: false };
     if (axis.whole || !whole.inferences.count) return { ...unzoomed, remark: "" };
     try {
       const layers = await inView(context, axis, "layer", whole.rows);
       const { rows } = by === "layer" ? layers : await inView(context, axis, by, grouped.rows);
       const remark = `of ${plural(layers.inferences, "inference")} ${embedded ? "in or next to the view" : "in view"}`;
-      return { ...base, layers: layers.rows, rows, zoomed: true, remark };
+      const isTimed = !layers.inferences || layers.rows.some((row) => row.id && row.count);
+      const untimed = base.untimed ?? (isTimed ? null : "No layer was timed in the inferences in view.");
+      return { ...base, layers: layers.rows, rows, zoomed: true, remark, untimed };
     } catch (error) {
       if (!embedded || !(error instanceof ApiError)) throw error;
       return { ...unzoomed, remark: "of all inferences, as this file cannot follow the zoom" };
@@ -68,11 +74,13 @@ export function layersCard(context, axis) {
       blocks.some((block) => (q ? isMatch(block, q) : block.key === setting("layer")));
     const apart = setting("fold") === "0" || (!isOfOne(tree.blocks) && isOfOne(tree.nodes));
     const [outermost, everything] = apart ? [tree.outermostNodes, tree.nodes] : [tree.outermostBlocks, tree.blocks];
-    const asTree = view === "tree" && !tree.isFlat;
-    icicle.show([...outermost, ...tree.others], everything);
-    const found = asTree
-      ? treeTable.show([...outermost, ...tree.others], everything)
-      : ranking.show(known.rows, known.zoomed);
+    const asTree = view === "tree" && !tree.isFlat && !known.untimed;
+    // With no layer times, there may still be named spans or other networks to tell from the rest.
+    const timed = known.rows.filter((row) => row.self_ns);
+    const rows = !known.untimed ? known.rows : timed.some(({ name }) => name !== "(no layer)") ? timed : [];
+    const tops = known.untimed && !rows.length ? [] : [...outermost, ...tree.others];
+    icicle.show(tops, everything);
+    const found = asTree ? treeTable.show(tops, everything) : ranking.show(rows, known.zoomed);
     const share = found.reduce((sum, row) => sum + (row.share ?? 0), 0);
     const said = [
       known.remark,
@@ -87,7 +95,7 @@ export function layersCard(context, axis) {
     const nothing = q
       ? !found.length && empty("No layer matches", "Try part of a name, an operator or a backend.")
       : !known.rows.length && empty("No layers were described");
-    patch(message, nothing);
+    patch(message, known.untimed ? empty("No layer times", known.untimed) : nothing);
   }
 
   const feed = context.feed(load, (answer) => {
@@ -110,12 +118,7 @@ export function layersCard(context, axis) {
   });
   const fold = h("input", { type: "checkbox", checked: setting("fold") !== "0", "data-key": "fold" });
   fold.onchange = () => go(changed({ fold: fold.checked ? null : 0, open: null, root: null, layer: null }));
-  fill(
-    treeTools,
-    h("label", { class: "muted" }, fold, "Fold twins"),
-    button("Open all", () => treeTable.setAll(true)),
-    button("Close all", () => treeTable.setAll(false)),
-  );
+  fill(treeTools, h("label", { class: "muted" }, fold, "Fold twins"), ...treeTable.buttons());
   treeTools.hidden = true;
   const tools = [
     remarks,

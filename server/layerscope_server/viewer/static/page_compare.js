@@ -1,180 +1,111 @@
-// What changed between another recording and this one.
+// What changed between two sides, each of one recording or several.
 
-import { get, getAll } from "./api.js";
+import { getAll } from "./api.js";
+import { changedCard, editsCard } from "./change_lists.js";
+import { changeTree } from "./change_tree.js";
+import { between, changeColumns, greatest, interval, points, toned, verdict } from "./changes.js";
 import { fill, h } from "./dom.js";
-import { Feed } from "./feed.js";
-import { count, date, duration, matches, percent, processName, signed } from "./format.js";
-import { recordingList } from "./page_recordings.js";
+import { count, duration, plural } from "./format.js";
 import { patch } from "./patch.js";
-import { changed, link, remember, setting } from "./route.js";
-import { Table, numbers } from "./table.js";
-import { card, chips, empty, figure, notice, searchBox } from "./widgets.js";
-
-/** @typedef {import("./context.js").Context} Context */
+import { changed, go, named, setting } from "./route.js";
+import { Sides } from "./sides.js";
+import { Table } from "./table.js";
+import { card, figure, longName, notice } from "./widgets.js";
 
 /** @type {Record<string, string>} */
-const TONES = { slower: "bad", added: "bad", faster: "good", removed: "good" };
+const OUTCOMES = { passed: "good", failed: "bad", undecided: "slower" };
+const ASKED = ["base", "new", "warmup", "where", "split", "relative", "fail_above", "network", "part"];
 
-/** @param {number} value */
-const points = (value) =>
-  value >= 1e6 ? "any" : signed(value, (size) => (size < 999.95 ? percent(size / 100) : `${count(size)}%`));
-/** @param {Change} change */
-const moved = ({ base_ns, new_ns, verdict }) => (verdict === "too_few" ? null : (new_ns ?? 0) - (base_ns ?? 0));
-/** @param {Change} change */
-const interval = ({ low_percent: low, high_percent: high }) =>
-  low == null || high == null ? "" : `${points(low)} to ${points(high)}`;
-/** @param {Change} change @param {string} text */
-const toned = ({ verdict }, text) => h("span", { class: TONES[verdict] ?? "muted" }, text);
-/** @param {Change} change */
-const verdict = (change) => toned(change, change.verdict.replaceAll("_", " "));
-
-/** @param {Context} context */
+/** @param {import("./context.js").Context} context */
 export function comparePage(context) {
-  const base = encodeURIComponent(setting("base"));
-  if (!base) {
-    const none = () =>
-      empty(
-        "There is nothing to compare with",
-        "It takes a second recording in the same store. ",
-        h("code", {}, "layerscope import FILE"),
-        " adds one.",
-      );
-    return [
-      recordingList(context.signal, {
-        title: "Choose the base",
-        target: (id) => changed({ base: id, q: null, sort: null, offset: null }),
-        without: context.id,
-        none,
-      }),
-    ];
-  }
-  const [sides, answer, notes, message] = [
-    h("span", { class: "controls" }),
-    h("div"),
-    h("div", { class: "notices" }),
-    h("div"),
-  ];
-  const other = new Feed(
-    context.signal,
-    () => get(`recordings/${base}`),
-    (/** @type {About} */ about) => {
-      if (base === "latest" || about.id.startsWith(base)) remember({ base: about.id });
-      fill(sides, side("Base", about), "→", side("New", context.about));
-      swap.href = link(encodeURIComponent(setting("base")), "compare", { base: context.id });
-    },
-  );
-  /** @type {Diff | null} */
-  let diff = null;
-  const table = new Table(
-    columns(() => diff),
-    { setting: "sort", key: (row) => `${row.network} ${row.title} ${row.device_time}` },
-  );
-  const showRows = () => {
-    const rows = diff?.rows.filter((row) => matches(setting("q"), row.title, row.op, row.verdict)) ?? [];
-    table.show(rows);
-    patch(message, diff && !rows.length && empty(setting("q") ? "No layer matches" : "No layers to compare"));
-  };
+  const sides = new Sides(context);
+  if (!setting("base")) return [card("Sides", [], sides.element), sides.list()];
+  const [summary, networks, whole] = [h("div", { class: "prose" }), h("div", { class: "networks" }), h("div")];
+  const [notes, cards] = [h("div", { class: "notices" }), h("div", { class: "page" })];
+  /** @type {ReturnType<typeof changeTree>[] | undefined} */
+  let parts;
   const feed = context.feed(
-    () =>
-      getAll(
-        `recordings/${context.id}/diff`,
-        Object.fromEntries(["base", "warmup", "where", "split"].map((name) => [name, setting(name)])),
-      ),
-    (/** @type {Diff} */ found) => {
-      diff = found;
-      patch(
-        answer,
-        ...found.inferences.map((change) => whole(change, found)),
-        h("div", { class: "prose" }, found.summary),
-      );
-      const cut =
-        found.rows.length < found.total &&
-        notice("note", `Only ${count(found.rows.length)} of ${count(found.total)} layers are shown.`);
+    () => getAll(`recordings/${context.id}/compare`, named(...ASKED)),
+    (/** @type {Comparison} */ found) => {
+      const { outcome, confidence, rows, total } = found;
+      const network = found.networks[found.part ?? 0];
+      const fails = failing(found);
+      sides.show(found);
+      const check = outcome && h("b", { class: OUTCOMES[outcome] }, `Check ${outcome}. `);
+      patch(summary, h("p", { class: "summary" }, check, found.summary), h("p", { class: "muted" }, found.method));
+      fill(networks, found.networks.length > 1 && networkTable(found, fails));
+      patch(whole, ...(network ? about(network, confidence, fails) : []));
+      const cut = rows.length < total && notice("note", `Only ${count(rows.length)} of ${count(total)} rows are shown.`);
       patch(notes, found.loss && notice("loss", found.loss), cut, ...found.notes.map((note) => notice("note", note)));
-      showRows();
+      cards.hidden = !network;
+      if (!network) return;
+      if (!parts) {
+        parts = [changeTree(confidence), changedCard(confidence), editsCard()];
+        fill(cards, ...parts.map((part) => part.element));
+      }
+      for (const part of parts) part.show(found, network, fails);
     },
   );
-  const search = searchBox("Filter layers", setting("q"), (q) => {
-    remember({ q });
-    showRows();
+  return [card("Comparison", [], sides.element, feed.status, summary, networks, whole), notes, cards];
+}
+
+/** Only what the summary counts is marked as failing. @param {Comparison} found */
+function failing({ outcome, rows }) {
+  const identity = (/** @type {Change} */ { kind, name, device_time }) => `${kind} ${device_time} ${name}`;
+  const counted = new Set(rows.filter((row) => row.list === "changed").map(identity));
+  return (/** @type {Change} */ change) =>
+    Boolean(outcome && change.regressed && (!("list" in change) || counted.has(identity(change))));
+}
+
+/** A row opens its network, or its phase of one. @param {Comparison} found @param {(change: Change) => boolean} fails */
+function networkTable({ networks, part, confidence }, fails) {
+  const scale = { greatest_ns: greatest(networks.map((each) => each.inference)), fails };
+  /** @param {NetworkDiff} row */
+  const name = (row) => h("span", { "aria-current": row === networks[part ?? 0] && "true" }, longName(row.name));
+  /** @type {import("./table.js").Column<NetworkDiff>[]} */
+  const columns = [
+    { title: "Network", kind: "name", value: (row) => row.name, cell: name },
+    ...changeColumns((/** @type {NetworkDiff} */ row) => row.inference, confidence, scale),
+  ];
+  const table = new Table(columns, {
+    setting: "network_sort",
+    key: (row) => `network ${networks.indexOf(row)}`,
+    open: (row) => go(changed({ part: networks.indexOf(row), root: null, layer: null, open: null })),
+    first: 12,
   });
-  const swap = h("a", { href: link(base, "compare", { base: context.id }), "data-key": "Swap" }, "Swap");
-  const links = [
-    swap,
-    h("a", { href: changed({ base: null, q: null, sort: null, rows: null }) }, "Choose another base"),
-  ];
-  other.status.hidden = true; // the comparison fails for the same cause, and says so
-  return [
-    card(
-      "Comparison",
-      [sides, h("span", { class: "spacer" }), h("span", { class: "links" }, ...links)],
-      feed.status,
-      answer,
-    ),
-    notes,
-    card("Layers", [h("span", { class: "spacer" }), search], table.element, message),
-  ];
+  table.show(networks);
+  return table.element;
 }
 
-/** @param {string} role @param {About} about */
-function side(role, about) {
-  const name = h("a", { href: link(about.id), title: date(about.started) }, `${processName(about)} ${about.id}`);
-  return h("span", {}, h("span", { class: "muted" }, `${role} `), name, " ", ...chips(about.tags));
-}
-
-/** @param {Change} change @param {Diff} diff */
-function whole(change, diff) {
+/** @param {NetworkDiff} network @param {number} confidence @param {(change: Change) => boolean} fails */
+function about(network, confidence, fails) {
+  const { inference, outlook, edits, work_change } = network;
   const time = (/** @type {number | null} */ ns) => (ns === null ? "unknown" : duration(ns));
-  return h(
-    "dl",
-    { class: "figures" },
-    figure("Network", change.network),
-    figure(`Base, of ${count(change.base_count ?? 0)}`, time(change.base_ns)),
-    figure(`New, of ${count(change.new_count ?? 0)}`, time(change.new_ns)),
-    change.change_percent != null && figure("Change", toned(change, points(change.change_percent))),
-    interval(change) && figure(`${count(100 * diff.confidence)}% interval`, interval(change)),
-    figure("Verdict", verdict(change)),
-  );
-}
-
-/** @param {() => Diff | null} diff @returns {import("./table.js").Column<Change>[]} */
-function columns(diff) {
-  /** @type {WeakMap<Diff, number>} */
-  const greatest = new WeakMap();
-  /** @param {Change} row */
-  const difference = (row) => {
-    const [by, all] = [moved(row), diff()];
-    if (by === null || !all) return null;
-    if (!greatest.has(all)) greatest.set(all, Math.max(1, ...all.rows.map((each) => Math.abs(moved(each) ?? 0))));
-    const mark = h("i", { class: TONES[row.verdict] ?? "muted", "--by": by / (greatest.get(all) ?? 1) });
-    return h("span", { class: "change" }, mark, h("span", {}, signed(by)));
-  };
-  /** @param {Change} row */
-  const backend = (row) =>
-    [...new Set([row.base_backend, row.new_backend])].filter(Boolean).join(" → ").replaceAll("ExecutionProvider", "") ||
-    null;
+  const figures = [
+    figure("Network", network.name),
+    figure("Base", time(inference.base_ns)),
+    figure("New", time(inference.new_ns)),
+    inference.change_percent != null && figure("Change", toned(inference, points(inference.change_percent))),
+    interval(inference) && figure(`${count(100 * confidence)}% interval`, interval(inference)),
+    figure("Verdict", fails(inference) ? h("span", { class: "bad" }, "fails") : toned(inference, verdict(inference))),
+  ];
+  const was = network.base_name === network.name ? "" : ` of ${network.base_name}`;
+  const facts = [
+    `The base has ${plural(inference.base_count ?? 0, "inference")}${was} in ${plural(network.base_runs, "run")}, ` +
+      `and the new side ${count(inference.new_count ?? 0)} in ${count(network.new_runs)}.`,
+    outlook &&
+      `These runs show ${between(outlook.seen_low_percent, outlook.seen_high_percent)}, and the new is the slower in ` +
+        `${count(100 * outlook.slower_share)}% of pairs of inferences. A rerun might show ` +
+        between(outlook.rerun_low_percent, outlook.rerun_high_percent) +
+        (network.between_runs ? "." : ", by a guess from their drift."),
+    edits?.change_percent != null &&
+      `By its edits alone, the inference would go from ${time(edits.base_ns)} to ${time(edits.new_ns)}: ` +
+        `${points(edits.change_percent)} (${interval(edits)}), ${fails(edits) ? "which fails the check" : verdict(edits)}.`,
+  ];
+  const rest = network.equal_work ? "Only equal work is compared." : "No work is equal, so no layer is blamed.";
   return [
-    { title: "Layer", kind: "name", value: (row) => row.title + (row.device_time ? " (device)" : "") },
-    {
-      title: "Network",
-      kind: "brief",
-      value: (row) => ((diff()?.inferences.length ?? 0) > 1 ? row.network : null),
-      optional: true,
-    },
-    { title: "Op", kind: "brief", value: (row) => row.op, optional: true },
-    { title: "Backend", value: backend, optional: true },
-    { title: "Verdict", value: (row) => row.verdict, cell: verdict },
-    { title: "Difference", kind: "number", value: moved, cell: difference, optional: true },
-    numbers("Base", (row) => row.base_ns, duration),
-    numbers("New", (row) => row.new_ns, duration),
-    numbers("Change", (row) => row.change_percent, points),
-    {
-      title: "Interval",
-      kind: "number",
-      value: (row) => row.low_percent,
-      cell: (row) => h("span", { class: "muted" }, interval(row)),
-      optional: true,
-    },
-    numbers("Share", (row) => row.share, percent),
+    h("dl", { class: "figures" }, ...figures),
+    h("div", { class: "prose muted" }, ...facts.map((fact) => fact && h("p", {}, fact))),
+    work_change && notice("finding", `The work changed: ${work_change}. ${rest}`),
   ];
 }

@@ -5,12 +5,12 @@ import { Axis } from "./axis.js";
 import { fill, h } from "./dom.js";
 import { Feed } from "./feed.js";
 import { Flame } from "./flame.js";
-import { count, duration, percent, signed } from "./format.js";
+import { count, duration, signed } from "./format.js";
 import { patch } from "./patch.js";
 import { changed, go, remember, rememberer, setting } from "./route.js";
 import { caption, titleOf } from "./span_names.js";
-import { Table, numbers } from "./table.js";
-import { bar, button, card, choice, empty, figure, notice } from "./widgets.js";
+import { whyCard } from "./why_card.js";
+import { button, card, choice, empty, figure } from "./widgets.js";
 
 /** @typedef {import("./context.js").Context} Context */
 
@@ -52,34 +52,38 @@ export function inferencePage(context) {
       const layered = chosen.layered && !median.layered && number > context.warmup;
       /** @type {Inference} */
       const peer = layered ? await context.get("inference", { ...alike, layered: 1 }).catch(() => median) : median;
-      const label = kind.length && !embedded ? `Median of ${kind[0][1]}` : "Median";
-      return { median: peer, chosen, label: peer === median ? label : "Median of those with layer times" };
+      const label = kind.length && !embedded ? `The median of ${kind[0][1]}` : "The median";
+      return { median: peer, chosen, label: peer === median ? label : "The median of those with layer times" };
     },
     ({ median, chosen, label }) => {
-      const ratio = chosen.duration_ns / Math.max(1, median.duration_ns);
       const [start, end] = [chosen.start_ns - chosen.duration_ns / 2, chosen.start_ns + 1.5 * chosen.duration_ns].map(
         Math.round,
       );
-      fill(
-        figures,
-        figure(
-          `Inference ${count(chosen.number)}`,
-          duration(chosen.duration_ns),
-          chosen.failed > 0 && h("span", { class: "bad" }, " failed"),
-        ),
-        figure(label, duration(median.duration_ns)),
-        figure("Difference", signed(chosen.duration_ns - median.duration_ns)),
-        figure("Ratio", `${ratio.toFixed(2)}×`),
-        figure("Started at", duration(chosen.start_ns)),
-      );
+      /** @param {number | null} usual_ns */
+      const measure = (usual_ns) => fill(figures, ...figuresOf(chosen, usual_ns));
+      measure(null);
       if (!embedded && !context.merged)
         tools.append(h("a", { href: context.link("timeline", { start, end }) }, "Show in the timeline"));
       fill(attributes, ...chosen.attributes.map((pair) => h("span", { class: "chip" }, pair.join("="))));
-      fill(charts, ...sideBySide(context, chosen, median));
-      fill(why, explanation(context, chosen.number));
+      fill(charts, ...sideBySide(context, chosen, median, label));
+      fill(why, whyCard(context, chosen.number, measure));
     },
   );
   return [card("Inference", [h("span", { class: "spacer" }), tools], feed.status, figures, attributes, charts), why];
+}
+
+/** @param {Inference} chosen @param {number | null} usual_ns what `explain` sets it against, once that is known */
+function figuresOf({ number, duration_ns, start_ns, failed }, usual_ns) {
+  const against = usual_ns !== null && [
+    figure("Usual", duration(usual_ns)),
+    figure("Difference", signed(duration_ns - usual_ns)),
+    figure("Ratio", `${(duration_ns / Math.max(1, usual_ns)).toFixed(2)}×`),
+  ];
+  return [
+    figure(`Inference ${count(number)}`, duration(duration_ns), failed > 0 && h("span", { class: "bad" }, " failed")),
+    ...(against || []),
+    figure("Started at", duration(start_ns)),
+  ];
 }
 
 /** @param {Context} context @param {number} number @param {Point[]} slowest */
@@ -119,13 +123,13 @@ function pickers(context, number, slowest) {
 
 /**
  * Both on one scale. Picking a span dims the others in both.
- * @param {Context} context @param {Inference} chosen @param {Inference} median
+ * @param {Context} context @param {Inference} chosen @param {Inference} median @param {string} label
  */
-function sideBySide(context, chosen, median) {
+function sideBySide(context, chosen, median, label) {
   const axis = new Axis(Math.max(1, chosen.duration_ns, median.duration_ns));
   axis.keepInUrl(context.signal, "from", "to");
   const [picked, note] = [h("footer", { "aria-live": "polite" }), rememberer(context.signal)];
-  const titles = [`Inference ${count(chosen.number)}`, `The median: inference ${count(median.number)}`];
+  const titles = [`Inference ${count(chosen.number)}`, `${label}: inference ${count(median.number)}`];
   /** @param {Span | undefined} span */
   const describe = (span) => fill(picked, ...(span ? caption(span) : [h("span", { class: "muted" }, HINT)]));
   /** @param {Span | undefined} span */
@@ -152,39 +156,4 @@ function sideBySide(context, chosen, median) {
     return [h("header", {}, h("h3", {}, titles[place]), !place && reset), flames[place].element];
   });
   return [...charts, picked];
-}
-
-/** @param {Context} context @param {number} number */
-function explanation(context, number) {
-  /** @type {import("./table.js").Column<Cause>[]} */
-  const columns = [
-    { title: "Where", kind: "name", value: (cause) => cause.title },
-    {
-      title: "Share of the excess",
-      kind: "number",
-      value: (cause) => cause.share,
-      cell: (cause) => bar(cause.share, percent(cause.share)),
-    },
-    numbers("Excess", (cause) => cause.excess_ns, signed),
-    numbers("Took", (cause) => cause.time_ns, duration),
-    numbers("Usual", (cause) => cause.usual_ns, duration),
-  ];
-  const table = new Table(columns, { setting: "sort", key: (cause) => cause.title });
-  const [prose, notes] = [h("div", { class: "prose" }), h("div")];
-  const feed = new Feed(
-    context.signal,
-    () => context.get("explain", { ...context.asked, number }),
-    (/** @type {Explanation} */ answer) => {
-      fill(prose, ...answer.lines.map((line, place) => h("p", { class: place ? "muted" : null }, line)));
-      table.show(answer.causes);
-      const shifts = answer.shifts.map((shift) => notice("shift", shift.text));
-      fill(
-        notes,
-        answer.loss && notice("loss", answer.loss),
-        ...shifts,
-        ...answer.notes.map((note) => notice("note", note)),
-      );
-    },
-  );
-  return card("Why", [], feed.status, prose, table.element, notes);
 }

@@ -14,7 +14,7 @@ import { card, chips, empty, notice, searchBox } from "./widgets.js";
 /** The API's field for a column, where that is not its title. @type {Record<string, string>} */
 const FIELDS = { Networks: "network_names" };
 
-/** @param {(id: string) => string} target @returns {import("./table.js").Column<Listed>[]} */
+/** @param {(row: Listed) => string} target @returns {import("./table.js").Column<Listed>[]} */
 function columns(target) {
   const tags = (/** @type {Listed} */ row) =>
     Object.entries(row.tags)
@@ -27,7 +27,7 @@ function columns(target) {
     {
       title: "Process",
       value: processName,
-      cell: (row) => h("a", { href: target(row.id), tabindex: -1 }, processName(row)),
+      cell: (row) => h("a", { href: target(row), tabindex: -1 }, processName(row)),
     },
     { title: "Networks", kind: "brief", value: (row) => row.network_names?.join(", ") || null, optional: true },
     { title: "Id", value: (row) => row.id, cell: (row) => h("code", { class: "muted" }, row.id) },
@@ -60,13 +60,18 @@ async function search(q, order) {
 
 /**
  * @param {AbortSignal} signal
- * @param {{title: string, target: (id: string) => string, without?: string, none: () => HTMLElement}} options
+ * @param {object} options
+ * @param {string} options.title
+ * @param {(row: Listed) => string} options.target
+ * @param {() => HTMLElement} options.none
+ * @param {string} [options.without] an id
+ * @param {import("./table.js").Column<Listed>[]} [options.leading] further columns
  */
-export function recordingList(signal, { title, target, without, none }) {
-  const table = new Table(columns(target), {
+export function recordingList(signal, { title, target, without, none, leading = [] }) {
+  const table = new Table([...leading, ...columns(target)], {
     setting: "sort",
     key: (row) => row.id,
-    open: (row) => go(target(row.id)),
+    open: (row) => go(target(row)),
     reorder: embedded ? undefined : () => ask({}),
   });
   const [counts, message] = [h("span", { class: "muted" }), h("div")];
@@ -127,5 +132,5 @@ export function recordingsPage(signal) {
       " or ",
       h("code", {}, record),
     );
-  return [recordingList(signal, { title: "Recordings", target: (id) => link(id, "", lasting()), none })];
+  return [recordingList(signal, { title: "Recordings", target: ({ id }) => link(id, "", lasting()), none })];
 }

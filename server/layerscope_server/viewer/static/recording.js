@@ -120,7 +120,7 @@ function navigation(context, path) {
     id,
     context.live ? name : `${name} (${count(inferences)})`,
   ]);
-  const choose = (/** @type {string} */ network) => go(context.link(path, { network, base: setting("base") }));
+  const choose = (/** @type {string} */ network) => go(context.link(path, { network, part: null }));
   return [
     h("nav", { "aria-label": "Pages" }, ...tabs),
     networks.length === 1 && h("span", { class: "chip", title: "The network" }, networks[0].name),

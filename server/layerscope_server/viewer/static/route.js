@@ -13,6 +13,9 @@ export function current() {
 /** @param {string} name */
 export const setting = (name) => current().settings.get(name) ?? "";
 
+/** @param {string[]} names */
+export const named = (...names) => Object.fromEntries(names.map((name) => [name, setting(name)]));
+
 /** @param {Query} query */
 export function queryString(query) {
   const given = Object.entries(query).filter(([, value]) => value != null && value !== "");
@@ -26,8 +29,7 @@ export function link(recording, page = "", settings = {}) {
 }
 
 /** The settings that hold for every recording and page, and so go along with each link. */
-export const lasting = () =>
-  Object.fromEntries(["warmup", "by", "percentiles", "where", "split"].map((name) => [name, setting(name)]));
+export const lasting = () => named("warmup", "by", "percentiles", "where", "split", "base", "relative", "fail_above");
 
 /** @param {Query} changes */
 export function changed(changes) {

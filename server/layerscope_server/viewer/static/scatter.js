@@ -11,6 +11,8 @@ const [LEFT, RIGHT, TOP, BOTTOM] = [64, 28, 12, 38];
 const REACH = 12;
 /** Beyond this ratio of greatest to least, a linear axis would put nearly all the points at one end. */
 const LOGARITHMIC_FROM = 12;
+/** The vertical axis spans this much of its greatest time, or its labels would need more digits than fit. */
+const NARROWEST = 0.1;
 
 /** @typedef {[value: number, ns: number, number: number, count: number]} Dot */
 
@@ -86,7 +88,9 @@ export class Scatter {
     this.#drawn = [];
     if (!this.#dots.length) return;
     const [across, up] = [0, 1].map((field) => extent(this.#dots.map((dot) => dot[field])));
-    const times = { low_ns: up.low, high_ns: Math.max(up.high, up.low + 1), logarithmic: up.logarithmic, counts: [] };
+    const margin = Math.max(0, Math.max(NARROWEST * up.high, 2) - (up.high - up.low)) / 2;
+    const [low_ns, high_ns] = [Math.max(0, up.low - margin), up.high + margin];
+    const times = { low_ns, high_ns, logarithmic: up.logarithmic, counts: [] };
     const [y, place] = [verticalScale(times, TOP, bottom - 6), across.logarithmic ? Math.log : Number];
     const width = place(across.high) - place(across.low);
     /** @param {number} value */

@@ -33,12 +33,12 @@ export function numbers(title, value, show) {
   return { title, value, cell, kind: "number", optional: true };
 }
 
-/** Not if it is on a link, or ends a drag that selected some of the row's text. @param {MouseEvent} event */
+/** Not if it is on a link or a tick box, or ends a drag that selected some of the row's text. @param {MouseEvent} event */
 function opensRow({ target, currentTarget, detail }) {
   const selection = getSelection();
   const selects = detail === 1 && selection?.isCollapsed === false;
   const inRow = currentTarget instanceof Node && currentTarget.contains(selection?.focusNode ?? null);
-  return !(target instanceof HTMLAnchorElement) && !(selects && inRow);
+  return !(target instanceof Element && target.closest("a, label")) && !(selects && inRow);
 }
 
 /** @template Row */
@@ -57,6 +57,7 @@ export class Table {
    * @param {object} options
    * @param {string} options.setting the name that the order has in the URL, which ends in `sort`
    * @param {(row: Row) => string} options.key
+   * @param {number} [options.first] how many rows are drawn until more are asked for
    * @param {() => void} [options.reorder] where the server sorts: asks it for the rows in the URL's order
    * @param {() => string} [options.chosen] the key of a row that is drawn however far down it is
    * @param {(row: Row) => void} [options.open]
@@ -69,7 +70,7 @@ export class Table {
     this.#columns = columns;
     this.#options = options;
     this.#sort = setting(options.setting);
-    this.#limit = Math.max(STAGE, parseInt(setting(this.#limitSetting)) || 0);
+    this.#limit = Math.max(options.first ?? STAGE, parseInt(setting(this.#limitSetting)) || 0);
     this.element.addEventListener("keydown", (event) => this.#walk(event));
   }
 

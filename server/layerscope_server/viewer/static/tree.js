@@ -7,10 +7,10 @@ import { remember, setting } from "./route.js";
 export const isLayer = (row) => row.id !== undefined;
 
 /** The host only launches a device's work. @param {Block} block */
-export const weight = (block) => Math.max(block.total_ns, block.device_ns);
+export const weight = (block) => block.interest ?? Math.max(block.total_ns, block.device_ns);
 
 /** @param {Block} block */
-export const title = ({ label, twins }) => (twins.length > 1 ? `${label} ×${twins.length}` : label);
+export const title = ({ label, repeats }) => (repeats > 1 ? `${label} ×${repeats}` : label);
 
 /** Outermost first. @param {Block} block */
 export function ancestors(block) {
@@ -20,17 +20,18 @@ export function ancestors(block) {
 }
 
 /** @param {Block} block @param {string} query */
-export const isMatch = ({ name, op, layer, backend }, query) => matches(query, name, layer?.name, op, backend);
+export const isMatch = ({ name, op, layer, backend, change }, query) =>
+  matches(query, name, layer?.name, op, backend, change?.verdict);
 
 /** @param {Partial<Block> & Pick<Block, "key" | "name">} known @returns {Block} */
 export const block = (known) => ({
   ...{ label: known.name, op: null, backend: null, depth: 0, parent: null, children: [], twins: [], layer: null },
-  ...{ total_ns: 0, self_ns: 0, device_ns: 0, count: 0, share: 0 },
+  ...{ total_ns: 0, self_ns: 0, device_ns: 0, count: 0, share: 0, repeats: 1 },
   ...known,
 });
 
 /** Gives the outermost. @param {Block[]} blocks in the order of a walk */
-function nested(blocks) {
+export function nested(blocks) {
   /** @type {Block[]} */
   const above = [];
   for (const each of blocks) {
@@ -39,6 +40,15 @@ function nested(blocks) {
     each.parent?.children.push(each);
   }
   return blocks.filter((each) => !each.parent);
+}
+
+/**
+ * Gives each block the greatest interest of any in it, so that a table opens on the way there.
+ * @param {Block[]} blocks nested, and in the order of a walk @param {(block: Block) => number} own
+ */
+export function leadTo(blocks, own) {
+  for (const each of blocks.toReversed())
+    each.interest = each.children.reduce((most, child) => Math.max(most, weight(child)), own(each));
 }
 
 export class Tree {
@@ -71,6 +81,7 @@ export class Tree {
       const made = block({ ...shared(row), twins, layer: twins.length > 1 ? null : twins[0].layer });
       for (const name of /** @type {const} */ (["total_ns", "self_ns", "device_ns", "share", "count"]))
         made[name] = twins.reduce((sum, twin) => sum + twin[name], 0);
+      made.repeats = twins.length;
       made.backend = [...new Set(twins.flatMap((twin) => twin.backend ?? []))].join(", ") || null;
       return made;
     });

@@ -1,23 +1,12 @@
 // The tree as a table whose blocks open and close. It sorts siblings, and a search opens the way to its matches.
 
 import { h } from "./dom.js";
-import { count, duration, percent } from "./format.js";
-import { blockDetail } from "./layer_detail.js";
 import { setting } from "./route.js";
-import { Table, numbers } from "./table.js";
+import { Table } from "./table.js";
 import { Opened, ancestors, heaviest, isMatch, weight } from "./tree.js";
-import { bar, longName } from "./widgets.js";
+import { button, longName } from "./widgets.js";
 
 const FIRST_ROWS = 26;
-
-/** @typedef {import("./layer_detail.js").Surroundings} Surroundings */
-
-/** How far the quickest and the slowest twin are from halfway between them. @param {Block} block */
-function spread({ twins }) {
-  const totals = twins.map((twin) => twin.total_ns).sort((a, b) => a - b);
-  const [least, most] = [totals[0], totals[totals.length - 1]];
-  return totals.length > 1 && most ? (most - least) / (most + least) : null;
-}
 
 export class TreeTable {
   #opened = new Opened();
@@ -29,14 +18,17 @@ export class TreeTable {
   #onTheWay = new Set();
   #table;
 
-  /** @param {Surroundings} surroundings @param {(key: string | null) => void} select */
-  constructor(surroundings, select) {
-    this.#table = new Table(this.#columns(), {
+  /**
+   * @param {import("./table.js").Column<Block>[]} columns those after the name
+   * @param {{select: (key: string | null) => void, detail: (block: Block) => import("./dom.js").Child}} [opening]
+   */
+  constructor(columns, opening) {
+    this.#table = new Table([this.#names(), ...columns], {
       setting: "sort",
       chosen: () => setting("layer"),
       key: (row) => row.key,
-      open: (row) => row.isRest || select(row.key === setting("layer") ? null : row.key),
-      below: (row) => row.key === setting("layer") && blockDetail(row, surroundings),
+      open: opening && ((row) => row.isRest || opening.select(row.key === setting("layer") ? null : row.key)),
+      below: (row) => row.key === setting("layer") && opening?.detail(row),
       arrange: (order) => this.#inSight(this.#outermost, order, !setting("q")),
       level: (row) => [row.depth + 1, row.children.length ? this.#isOpen(row) : null],
       turn: (row, open) => this.#turn(row, open),
@@ -68,10 +60,13 @@ export class TreeTable {
     this.#opened.set([...ancestors(block), ...(block.children.length ? [block] : [])], true, this.#everything);
   }
 
-  /** @param {boolean} open */
-  setAll(open) {
-    this.#opened.setAll(open);
-    this.#table.show();
+  buttons() {
+    /** @param {boolean} open */
+    const setAll = (open) => {
+      this.#opened.setAll(open);
+      this.#table.show();
+    };
+    return [button("Open all", () => setAll(true)), button("Close all", () => setAll(false))];
   }
 
   /** @param {Block} block */
@@ -104,8 +99,8 @@ export class TreeTable {
       });
   }
 
-  /** @returns {import("./table.js").Column<Block>[]} */
-  #columns() {
+  /** @returns {import("./table.js").Column<Block>} */
+  #names() {
     /** @param {Block} block */
     const name = (block) => {
       const open = this.#isOpen(block);
@@ -124,30 +119,10 @@ export class TreeTable {
         { class: `branch${block.isRest || block.layer?.kernel ? " muted" : ""}`, "--depth": block.depth },
         block.children.length ? h("button", about, open ? "▾" : "▸") : h("span", { class: "twisty" }),
         longName(block.label),
-        block.twins.length > 1 && h("span", { class: "chip" }, `×${block.twins.length}`),
-        block.layer?.device_time && h("span", { class: "chip" }, "device"),
+        block.repeats > 1 && h("span", { class: "chip" }, `×${block.repeats}`),
+        (block.layer ?? block.change)?.device_time && h("span", { class: "chip" }, "device"),
       );
     };
-    const onHost = (/** @type {Block} */ block) => !block.layer?.kernel;
-    const backend = (/** @type {Block} */ block) => block.backend?.replaceAll("ExecutionProvider", "");
-    return [
-      { title: "Layer", kind: "name", value: (block) => block.name, cell: name },
-      { title: "Op", kind: "brief", value: (block) => block.op, optional: true },
-      { title: "Backend", value: backend, optional: true },
-      {
-        title: "Share of total",
-        kind: "number",
-        value: (block) => block.share,
-        cell: (block) => onHost(block) && bar(block.share, percent(block.share)),
-      },
-      numbers("Total", (block) => (onHost(block) ? block.total_ns : null), duration),
-      numbers("Self", (block) => (block.isRest ? null : block.self_ns || null), duration),
-      numbers("Device", (block) => block.device_ns || null, duration),
-      numbers("Spread", spread, (width) => `±${count(100 * width)}%`),
-      numbers("Count", (block) => block.layer?.count, count),
-      numbers("p50", (block) => block.layer?.p50_ns || null, duration),
-      numbers("p99", (block) => block.layer?.p99_ns || null, duration),
-      numbers("Failed", (block) => block.layer?.failed || null, count),
-    ];
+    return { title: "Layer", kind: "name", value: (block) => block.name, cell: name };
   }
 }

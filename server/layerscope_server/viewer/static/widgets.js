@@ -106,7 +106,7 @@ export function dialog(title, ...content) {
 
 const tip = h("div", { class: "tooltip", role: "tooltip" });
 
-/** @param {MouseEvent} event @param {string} title @param {Child[]} lines */
+/** @param {{clientX: number, clientY: number}} event @param {string} title @param {Child[]} lines */
 export function showTip(event, title, ...lines) {
   fill(tip, h("b", {}, title), ...lines.map((line) => line && h("div", {}, line)));
   document.body.append(tip);

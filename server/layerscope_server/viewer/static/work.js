@@ -55,6 +55,8 @@ function generationFigures(generation) {
     spread("Each further token", generation.next_token),
     figure("Tokens a second", amount(generation.tokens_per_second)),
     figure("Outside the model", percent(generation.outside_ns / (generation.total_ns || 1))),
+    generation.other_networks_ns > 0 &&
+      figure("In other networks", percent(generation.other_networks_ns / (generation.total_ns || 1))),
     figure("Requests", count(generation.requests)),
     figure("Prompt tokens", count(generation.prompt_tokens)),
     figure("Generated", count(generation.generated_tokens)),
