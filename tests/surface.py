@@ -52,6 +52,11 @@ class Samples:
         return self.output("import", path).strip()
 
     @functools.cached_property
+    def folded(self):
+        """A file, of a model with twins whose ninth inference is slow."""
+        return trees.write(self.folder / "folded.bin", scale=lambda number, _: 1 + (number == 9))
+
+    @functools.cached_property
     def archive(self):
         """It has two more devices like `base`, beside which `new` is an outlier."""
         self._record("like base", conv_ns=101_000, backend="CpuAcc", last_layer="softmax")
@@ -193,8 +198,7 @@ def answers(samples):
     yield from fields("list")
     yield from fields("report", new, "--by", "op")
     yield from fields("report", samples.served, "--split", "tokens")
-    folded = trees.write(samples.folder / "folded.bin", scale=lambda number, _: 1 + (number == 9))
-    yield from (*fields("diff", folded, folded), *fields("explain", folded))
+    yield from (*fields("diff", samples.folded, samples.folded), *fields("explain", samples.folded))
     yield from fields("diff", base, new, "--fail-above", 5, status=1)
     yield from fields("explain", new, "--inference", _STALLED + 1, "--network", "net")
     yield from fields("explain", new)
@@ -231,9 +235,11 @@ def viewer(samples):
         "/inference": ["?number=2"],
         "/explain": [f"?number={_STALLED + 1}"],
         "/diff": [f"?base={samples.base}"],
+        "/compare": [f"?base={samples.base}&fail_above=5"],
+        "/sampling": [""],
     }
     about_work = "/tree", "/slices", "/work", "/scatter?key=tokens", "/lookup?q=r1"
-    new, served = samples.new, samples.served
+    new, served, folded = samples.new, samples.served, samples.output("import", samples.folded).strip()
     with Service("view", "--http", "127.0.0.1:0", "--no-open", "--store", samples.store) as service:
         port = int(service.expect(r"serving http://.*:(\d+)/")[1])
         yield from _fields("/api/session", _get(port, "/api/session"))
@@ -242,8 +248,10 @@ def viewer(samples):
         for route, queries in questions.items():
             for query in queries:
                 yield from _fields(f"/api/recordings/ID{route}", _get(port, f"/api/recordings/{new}{route}{query}"))
-        for asked in about_work:
-            answer = _get(port, f"/api/recordings/{served}{asked}")
+        span = _get(port, f"/api/recordings/{new}/find?q=conv&time_ns=0")["span"]["id"]
+        others = [(served, asked) for asked in about_work] + [(new, f"/span?id={span}")]
+        for recording, asked in *others, (folded, "/explain?number=9"), (folded, f"/compare?base={folded}"):
+            answer = _get(port, f"/api/recordings/{recording}{asked}")
             yield from _fields(f"/api/recordings/ID{asked.partition('?')[0]}", answer)
         service.stop()
 

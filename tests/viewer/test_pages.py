@@ -25,7 +25,7 @@ def click_the_slow_point(page):
     expect(page.get_by_role("tooltip")).to_contain_text("Inference 40: 638 µs")
     chart.click(position={"x": x, "y": TOP})
     expect(page.get_by_role("region", name="Why")).to_contain_text("single stall")
-    assert (figures(page)["Inference 40"], figures(page)["Median"]) == ("638 µs", "139 µs")
+    assert (figures(page)["Inference 40"], figures(page)["Usual"]) == ("638 µs", "139 µs")
     assert (column(page, "Why", "Where"), column(page, "Why", "Excess")) == (["pool"], ["+500 µs"])
     assert page.locator(".flame canvas").count() == 2
 

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 import layerscope
 from tests import planted, program, trees
 from tests.viewer import recordings
-from tests.viewer.browser import column, press, settle, visit
+from tests.viewer.browser import column, figures, press, settle, visit
 
 TIMES = "\N{MULTIPLICATION SIGN}"
 
@@ -138,3 +138,17 @@ def test_a_notebook_shows_the_viewer_in_a_frame(page, model, tmp_path):
     expect(frame.locator("aside h2")).to_have_text("head")
     settle(page.frames[1])
     assert page.url == notebook.as_uri()
+
+
+def test_an_excess_that_is_spread_is_folded_and_has_one_ratio(page, show, shown, tmp_path):
+    """The median has a batch of 1, and would give another ratio."""
+    path = trees.write(
+        tmp_path / "stall.bin",
+        scale=lambda number, name: (1 + (number % 3 == 0)) * (4 if number == 18 and ".mlp." in name else 1),
+        attributes=lambda number: {"batch": 1 + (number % 3 == 0)},
+    )
+    show(f"r/{recordings.add(shown.store, path)}/inference?number=18")
+    assert [figures(page)[name] for name in ("Usual", "Difference", "Ratio")] == ["1.85 ms", "+2.88 ms", f"2.55{TIMES}"]
+    expect(page.get_by_role("region", name="Why")).to_contain_text("2.55 times")
+    found = list(zip(column(page, "Why", "Layer"), column(page, "Why", "Share of the excess"), strict=True))
+    assert found[2:4] == [(f"▾mlp{TIMES}6", "100.0%"), (f"fc{TIMES}6", "50.0%")]

@@ -4,8 +4,18 @@ import pytest
 from playwright.sync_api import expect
 
 from tests import program
-from tests.served import ENCODE_NS, generating, serving
+from tests.planted import connect
+from tests.served import ENCODE_NS, Generator, generating, serving
+from tests.viewer import recordings
 from tests.viewer.browser import Viewer, column, figures, settle, visit
+
+_KEEP_LABELS = """
+    const { fillText } = CanvasRenderingContext2D.prototype;
+    CanvasRenderingContext2D.prototype.fillText = function (text, ...rest) {
+        (this.canvas.labels ??= []).push(text);
+        fillText.call(this, text, ...rest);
+    };
+"""
 
 
 @pytest.fixture
@@ -72,3 +82,31 @@ def test_the_flags_hold_from_page_to_page(page, tmp_path):
         settle(page)
         assert (figures(page)["Inferences"], column(page, "Layers", "Operator")[0]) == ("10", "Linear")
         viewer.stop()
+
+
+def test_one_inference_without_layer_times(page, show, shown, tmp_path):
+    with connect(path := tmp_path / "window.bin") as client:
+        network = client.network("net")
+        layer = network.layer("dense", backend="CPUExecutionProvider")
+        with network.inference(start_ns=10**9, end_ns=10**9 + 5000, attributes={"tokens": 1}):
+            layer.record(10**9, 10**9 + 4000)
+        with network.inference(start_ns=2 * 10**9, end_ns=2 * 10**9 + 14_811_269, attributes={"tokens": 2}):
+            pass
+    page.add_init_script(_KEEP_LABELS)
+    show(f"r/{recordings.add(shown.store, path)}?where=tokens%3D2")
+    layers = page.get_by_role("region", name="Layers")
+    expect(layers).to_contain_text("Set LAYERSCOPE_PROFILE_EVERY")
+    assert layers.locator("tr, .icicle button").count() == 0
+    for chart in page.locator(".scatter canvas"), page.locator(".latency canvas"):
+        assert set(chart.evaluate("(canvas) => canvas.labels")) >= {"14.5 ms", "15.0 ms"}
+
+
+def test_generation_has_the_share_of_a_draft_model(page, show, shown, tmp_path):
+    with connect(path := tmp_path / "draft.bin") as client:
+        model, draft = Generator(client), client.network("draft")
+        with client.span("generate", start_ns=model.now, end_ns=model.now + 100_000):
+            model.sequence(2, 4)
+            with draft.inference(start_ns=model.now, end_ns=model.now + 25_000):
+                pass
+    show(f"r/{recordings.add(shown.store, path)}?network=model")
+    assert figures(page)["In other networks"] == "25.0%"

@@ -175,6 +175,7 @@ class Answers:
         warmup: int | None = None,
         where: Where = (),
         split: str | None = None,
+        by: str = "layer",
         relative: bool = False,
         fail_above: float | None = None,
         network: int | str | None = None,
@@ -184,7 +185,7 @@ class Answers:
         from layerscope_server.viewer.comparisons import Asked
         from layerscope_server.viewer.diff_answers import comparison_json
 
-        asked = Asked(warmup, where, split, relative, fail_above)
+        asked = Asked(warmup, where, split, by, relative, fail_above)
         comparison = self._comparisons.of(base, new or name, asked, going_on=offset > 0)
         if network is not None:
             with self._open.pages(name) as pages:

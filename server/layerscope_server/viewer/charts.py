@@ -53,7 +53,7 @@ def latency(inferences: Charted, window: Window) -> dict[str, Any]:
         "count": count,
         "failed": int(inferences.failed.sum()),
         "points": sorted(points, key=lambda point: point["start_ns"]),
-        "histogram": _histogram(ordered, spread["min_ns"], max(spread["max_ns"], spread["min_ns"] + 1)),
+        "histogram": _histogram(ordered, spread["min_ns"], spread["max_ns"]),
     }
 
 
@@ -71,6 +71,8 @@ def _point(column: Charted) -> dict[str, int]:
 
 
 def _histogram(ordered: Array, low: int, high: int) -> dict[str, Any]:
+    if low == high:  # One time alone would give the chart an axis of a nanosecond.
+        low, high = low - low // 20, high + high // 20 + 1
     logarithmic = high > _LOGARITHMIC_FROM * low > 0
     edges = (np.geomspace if logarithmic else np.linspace)(low, high, _BINS + 1)[1:-1]
     counts = np.diff(ordered.searchsorted(np.ceil(edges).astype(np.int64)), prepend=0, append=len(ordered))

@@ -2,13 +2,15 @@
 
 import contextlib
 import dataclasses
+import functools
 import re
 import threading
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 from layerscope_server.diff.compute import MOST_RUNS, compare, pieces_to_compare, read_runs, sample_of
 from layerscope_server.diff.model import Diff
+from layerscope_server.diff.sample import Run
 from layerscope_server.errors import InputError
 from layerscope_server.query.choosing import check_keys
 from layerscope_server.query.conditions import Condition
@@ -21,6 +23,8 @@ from layerscope_server.viewer.messages import FILE, MERGED
 from layerscope_server.viewer.open_recordings import NotFoundError, OpenRecordings, version_of
 
 _KEPT = 4
+_T = TypeVar("_T")
+_Key = tuple[object, ...]
 
 
 class Asked(NamedTuple):
@@ -29,6 +33,7 @@ class Asked(NamedTuple):
     warmup: int | None = None
     where: tuple[Condition, ...] = ()
     split: str | None = None
+    by: str = "layer"
     relative: bool = False
     fail_above: float | None = None
 
@@ -43,6 +48,10 @@ class Side(NamedTuple):
     def version(self) -> str:
         return repr([(name, isinstance(x, Recording) and version_of(x)) for name, x in self.sources.items()])
 
+    def opened(self, stack: contextlib.ExitStack) -> Iterator[Snapshot]:
+        for each in self.sources.values():
+            yield stack.enter_context(open_snapshot(each)) if isinstance(each, Recording) else each
+
 
 class Comparison(NamedTuple):
     base: Side
@@ -51,11 +60,12 @@ class Comparison(NamedTuple):
 
 
 class Comparisons:
-    """It keeps the last few, as a page asks for one in parts."""
+    """It keeps the last few, as a page asks for one in parts, and the sides' runs, as Swap and a live side reuse them."""
 
     def __init__(self, recordings: OpenRecordings) -> None:
         self._open = recordings
-        self._known: dict[tuple[object, ...], Diff] = {}
+        self._known: dict[_Key, Diff] = {}
+        self._runs: dict[_Key, list[Run]] = {}
         self._working = threading.Lock()
 
     def of(self, base: str, new: str, asked: Asked, *, going_on: bool = False) -> Comparison:
@@ -65,9 +75,7 @@ class Comparisons:
         key = names, *(side.version() for side in sides)
         with self._working:
             earlier = next((each for each in reversed(self._known) if going_on and each[0] == names), key)
-            diff = self._known.pop(earlier, None) or self._compare(sides, asked)
-            self._known = dict(list(self._known.items())[1 - _KEPT :]) | {earlier: diff}
-        return Comparison(*sides, diff)
+            return Comparison(*sides, _kept(self._known, earlier, lambda: self._compare(sides, asked)))
 
     def _side(self, text: str) -> Side:
         if re.match(r"[\w.-]+=", text):
@@ -104,24 +112,31 @@ class Comparisons:
         return [(recording.id, recording)]
 
     def _compare(self, sides: Sequence[Side], asked: Asked) -> Diff:
-        flags = next(iter(self._open.selections.values()), Selection(()))
+        flags, grouping = (
+            next(iter(self._open.selections.values()), Selection(())),
+            Grouping(asked.by, split=asked.split),
+        )
         with contextlib.ExitStack() as stack:
-            base, new = (
-                [
-                    stack.enter_context(open_snapshot(x)) if isinstance(x, Recording) else x
-                    for x in side.sources.values()
-                ]
-                for side in sides
-            )
+            versions = [side.version() for side in sides]  # Taken first, so that none is newer than its snapshots.
+            base, new = (list(side.opened(stack)) for side in sides)
             check_keys([*base, *new], (each.key for each in asked.where))
             both = dataclasses.replace(flags.of(*base, *new), warmup=asked.warmup, where=flags.where + asked.where)
-            grouping = Grouping(split=asked.split)
-            pieces = pieces_to_compare(both, grouping)
-            before, after = (read_runs(both.of(*side), grouping, pieces) for side in (base, new))
-        diff = compare(before, after, fail_above=asked.fail_above, relative=asked.relative, network=flags.network)
+            pieces, runs = pieces_to_compare(both, grouping), []
+            for version, snapshots in zip(versions, (base, new), strict=True):
+                key = version, asked.warmup, asked.where, asked.by, *pieces
+                runs.append(_kept(self._runs, key, functools.partial(read_runs, both.of(*snapshots), grouping, pieces)))
+        diff = compare(*runs, fail_above=asked.fail_above, relative=asked.relative, network=flags.network, by=asked.by)
         diff.notes += [
             f"Of the {side.matched:,} recordings of the {role}, {len(side.sources):,} were drawn at random."
             for role, side in zip(("base", "new side"), sides, strict=True)
             if side.matched > len(side.sources)
         ]
         return diff
+
+
+def _kept(known: dict[_Key, _T], key: _Key, work: Callable[[], _T]) -> _T:
+    """The least recently used makes room."""
+    known[key] = found = known.pop(key) if key in known else work()
+    if len(known) > _KEPT:
+        del known[next(iter(known))]
+    return found

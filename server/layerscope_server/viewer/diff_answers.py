@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from layerscope_server.diff.model import Change, Diff, NetworkDiff, Source, Unmatched
 from layerscope_server.diff.outline import method
-from layerscope_server.errors import InputError
 from layerscope_server.text import each_once
 from layerscope_server.viewer.comparisons import Comparison, Side
 from layerscope_server.viewer.descriptions import Json
@@ -24,13 +23,11 @@ def diff_json(diff: Diff, offset: int) -> Json:
 
 
 def comparison_json(comparison: Comparison, part: int | None, network: str | None, offset: int) -> Json:
-    """The whole of each network, and the rows of the one whose place is `part`."""
+    """The whole of each network, and the rows of the one whose place is `part`, if there is one."""
     base, new, diff = comparison
     networks = fitting(map(_without_rows, diff.networks), 2 * LIST_BYTES)
-    if part is None:
+    if part is None or part >= len(networks):
         part = max(range(len(networks)), key=lambda place: _interest(diff.networks[place], network), default=None)
-    elif part >= len(networks):
-        raise InputError(f"there is no part {part}: the comparison has {len(networks):,}")
     return (
         page([] if part is None else list(_rows(diff.networks[part])), offset)
         | _remarks(diff)

@@ -46,10 +46,14 @@ export function changedCard(confidence) {
 
 /** @param {ChangeRow} row */
 function editsTo(row) {
-  if (["added", "removed"].includes(row.verdict)) return [row.compared_in ? `${row.verdict}, in a block` : row.verdict];
+  if (["added", "removed"].includes(row.verdict)) return [row.verdict];
   const isMoved = row.base_backend && row.new_backend && row.base_backend !== row.new_backend;
   return [...(isMoved ? ["moved"] : []), ...(row.base_name ? ["renamed"] : [])];
 }
+
+/** @param {Edit} row */
+const detail = (row) =>
+  row.compared_in ? `in ${row.compared_in}` : row.edit === "renamed" ? `was ${row.base_name}` : backends(row);
 
 export function editsCard() {
   /** @type {import("./table.js").Column<Edit>[]} */
@@ -57,16 +61,13 @@ export function editsCard() {
     { title: "Layer", kind: "name", value: (row) => row.title, cell: name },
     { title: "Edit", value: (row) => row.edit },
     { title: "Op", kind: "brief", value: (row) => row.op, optional: true },
-    { title: "Backend", value: backends, optional: true },
-    { title: "Was named", kind: "name", value: (row) => row.base_name, optional: true },
-    { title: "Compared in", kind: "name", value: (row) => row.compared_in, optional: true },
+    { title: "Detail", value: detail, cell: (row) => h("span", { title: detail(row) }, detail(row)), optional: true },
     numbers("Time", (row) => row.new_ns ?? row.base_ns, duration),
   ];
   const key = (/** @type {Edit} */ row) => `${row.key} ${row.edit}`;
   const table = new Table(columns, { setting: "edit_sort", key, first: FIRST_ROWS });
   const remark = h("span", { class: "muted" });
   const element = card("Edits", [remark], table.element);
-  element.classList.add("edits");
   /** @param {Comparison} comparison */
   function show({ rows }) {
     const layers = rows.filter((row) => row.list === "layers");
@@ -75,9 +76,10 @@ export function editsCard() {
       .filter((row) => !row.device_time || !onHost.has(row.title))
       .flatMap((row) => editsTo(row).map((edit) => ({ ...row, edit })))
       .sort((a, b) => Number(Boolean(a.compared_in)) - Number(Boolean(b.compared_in)) || b.share - a.share);
-    const of = (/** @type {string} */ edit) => edits.filter((row) => row.edit === edit).length;
+    const of = (/** @type {string} */ edit, inBlock = false) =>
+      edits.filter((row) => row.edit === edit && Boolean(row.compared_in) === inBlock).length;
     const blocks = layers.filter((row) => row.kind === "replaced").length;
-    const [before, after] = [plural(of("removed, in a block"), "layer"), plural(of("added, in a block"), "other")];
+    const [before, after] = [plural(of("removed", true), "layer"), plural(of("added", true), "other")];
     const said = [
       ["moved", "renamed", "added", "removed"].flatMap((edit) => (of(edit) ? `${count(of(edit))} ${edit}` : [])).join(", "),
       blocks > 0 && `${before} became ${after}, compared as ${plural(blocks, "block")}`,

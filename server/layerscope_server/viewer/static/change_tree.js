@@ -1,10 +1,21 @@
 // A comparison's layers: an icicle coloured by change, above the folded tree or a list of self times.
 
-import { backends, changeColumns, greatest, interval, isClear, legend, moved } from "./changes.js";
-import { paint, points, verdict } from "./changes.js";
+import {
+  backends,
+  changeColumns,
+  greatest,
+  interval,
+  isClear,
+  legend,
+  moved,
+  paint,
+  points,
+  verdict,
+} from "./changes.js";
 import { fill, h } from "./dom.js";
 import { count, duration } from "./format.js";
 import { Icicle } from "./icicle.js";
+import { TITLES, VIEWS } from "./layer_table.js";
 import { patch } from "./patch.js";
 import { changed, go, remember, setting } from "./route.js";
 import { block, leadTo, nested } from "./tree.js";
@@ -13,7 +24,6 @@ import { card, choice, empty, figure, searchBox } from "./widgets.js";
 
 /** A tree is opened where it changed, and after that where the time is. */
 const UNCHANGED_WEIGHT = 0.1;
-const VIEWS = { tree: "As a tree", layer: "By layer" };
 
 const changeOf = (/** @type {Block} */ { change }) => /** @type {Change} */ (change);
 const time = (/** @type {number | null} */ ns) => (ns === null ? "none" : duration(ns));
@@ -25,6 +35,7 @@ const LOOK = {
     const change = changeOf(each);
     return isClear(change) && change.change_percent != null ? points(change.change_percent) : verdict(change);
   },
+  isQuiet: (each) => !isClear(changeOf(each)),
   tip(each) {
     const change = changeOf(each);
     const size = change.change_percent == null ? "" : `: ${points(change.change_percent)} (${interval(change)})`;
@@ -43,7 +54,8 @@ function blocksOf(rows, rest) {
   });
   const blocks = rows.map((row) => {
     const { key, title, depth = 0, twins = 1 } = row;
-    return block({ key, name: row.list === "tree" ? row.name : title, label: title, depth, repeats: twins, ...made(row) });
+    const name = row.list === "tree" ? row.name : title;
+    return block({ key, name, label: title, depth, repeats: twins, ...made(row) });
   });
   const others = rest ? [block({ key: "rest", name: rest.title, isRest: true, ...made(rest) })] : [];
   const [outermost, all] = [
@@ -77,6 +89,7 @@ function detail(each) {
 
 /** @param {number} confidence */
 export function changeTree(confidence) {
+  const view = Object.hasOwn(VIEWS, setting("by")) ? setting("by") : "tree";
   /** @type {import("./changes.js").Scale} */
   const scale = { greatest_ns: 0, fails: () => false };
   /** @type {[Block[], Block[]]} */
@@ -94,6 +107,7 @@ export function changeTree(confidence) {
       ...changeColumns(changeOf, confidence, scale),
     ],
     { select, detail },
+    TITLES[view],
   );
   const icicle = new Icicle((each) => {
     table.reveal(each);
@@ -115,13 +129,14 @@ export function changeTree(confidence) {
   /** @param {Comparison} comparison @param {NetworkDiff} network @param {(change: Change) => boolean} fails */
   function show({ rows }, network, fails) {
     const tree = rows.filter((row) => row.list === "tree");
-    const asTree = tree.length > 0 && setting("by") !== "layer";
+    const asTree = tree.length > 0 && view === "tree";
     const shown = asTree ? tree : rows.filter((row) => row.list === "layers" && !row.compared_in);
     [drawn, listed] = blocksOf(shown, network.no_layer);
     Object.assign(scale, { greatest_ns: greatest(drawn.concat(listed).map(changeOf)), fails });
-    patch(remark, asTree ? "Each block's time includes what is inside it." : "A layer's time is its self time.");
+    const times = asTree ? "A block's time includes what is inside it." : "Times are self times.";
+    patch(remark, `${times} Share is on the side where it is greater.`);
     const open = (/** @type {string} */ by) => go(changed({ by, sort: null, rows: null, root: null, layer: null }));
-    const views = tree.length > 0 && choice("Group", Object.entries(VIEWS), asTree ? "tree" : "layer", open);
+    const views = choice("Group", Object.entries(VIEWS), view, open);
     if (!tools.childElementCount) fill(tools, ...(asTree ? table.buttons() : []), views);
     draw();
   }

@@ -18,6 +18,7 @@ const COLOURS = 8;
  * @typedef {object} Look
  * @property {string} label
  * @property {(block: Block) => string} figure beside the name
+ * @property {(block: Block) => boolean} [isQuiet] its figure is only read aloud, and leaves the room to its name
  * @property {(block: Block) => string[]} tip
  * @property {(block: Block) => string} [paint] a background, in place of the colours that tell siblings apart
  */
@@ -80,7 +81,7 @@ export class Icicle {
   /** @param {Cell} cell @param {boolean} isEntry @param {Block | undefined} root */
   #button({ block, left, width, level, colour }, isEntry, root) {
     const q = setting("q");
-    const { figure, tip, paint } = this.#look;
+    const { figure, isQuiet, tip, paint } = this.#look;
     const tell = (/** @type {{clientX: number, clientY: number}} */ at) =>
       showTip(at, block.name, block.op, ...tip(block));
     const kinds = [block.key === setting("layer") && "selected", q && !isMatch(block, q) && "dimmed"];
@@ -105,7 +106,7 @@ export class Icicle {
       },
       onblur: hideTip,
     };
-    const text = width > 0.025 && [h("span", {}, title(block)), h("small", {}, figure(block))];
+    const text = width > 0.025 && [h("span", {}, title(block)), !isQuiet?.(block) && h("small", {}, figure(block))];
     return h("button", attributes, ...(text || []));
   }
 

@@ -9,7 +9,14 @@ import { isLayer } from "./tree.js";
 import { bar, longName } from "./widgets.js";
 
 /** @type {Record<string, string>} */
-const TITLES = { layer: "Layer", block: "Block", op: "Operator", backend: "Backend" };
+export const TITLES = { layer: "Layer", block: "Block", op: "Operator", backend: "Backend" };
+export const VIEWS = {
+  tree: "As a tree",
+  layer: "By layer",
+  block: "By block",
+  op: "By operator",
+  backend: "By backend",
+};
 
 /** @param {string} title @param {"p50_ns" | "p95_ns" | "p99_ns" | "max_ns"} name */
 export const percentile = (title, name) =>

@@ -6,7 +6,7 @@ import { fill, h } from "./dom.js";
 import { count, duration, percent, plural } from "./format.js";
 import { Icicle } from "./icicle.js";
 import { blockDetail } from "./layer_detail.js";
-import { LayerTable } from "./layer_table.js";
+import { LayerTable, VIEWS } from "./layer_table.js";
 import { patch } from "./patch.js";
 import { changed, go, remember, setting } from "./route.js";
 import { Tree, isMatch } from "./tree.js";
@@ -14,7 +14,6 @@ import { TreeTable } from "./tree_table.js";
 import { card, choice, empty, searchBox } from "./widgets.js";
 import { inView } from "./zoomed.js";
 
-const VIEWS = { tree: "As a tree", layer: "By layer", block: "By block", op: "By operator", backend: "By backend" };
 const SETTLE_MS = 120;
 
 /** @param {import("./context.js").Context} context @param {import("./axis.js").Axis} axis */

@@ -6,6 +6,7 @@ import { changeTree } from "./change_tree.js";
 import { between, changeColumns, greatest, interval, points, toned, verdict } from "./changes.js";
 import { fill, h } from "./dom.js";
 import { count, duration, plural } from "./format.js";
+import { TITLES } from "./layer_table.js";
 import { patch } from "./patch.js";
 import { changed, go, named, setting } from "./route.js";
 import { Sides } from "./sides.js";
@@ -24,8 +25,9 @@ export function comparePage(context) {
   const [notes, cards] = [h("div", { class: "notices" }), h("div", { class: "page" })];
   /** @type {ReturnType<typeof changeTree>[] | undefined} */
   let parts;
+  const by = Object.hasOwn(TITLES, setting("by")) ? setting("by") : null;
   const feed = context.feed(
-    () => getAll(`recordings/${context.id}/compare`, named(...ASKED)),
+    () => getAll(`recordings/${context.id}/compare`, { ...named(...ASKED), by }),
     (/** @type {Comparison} */ found) => {
       const { outcome, confidence, rows, total } = found;
       const network = found.networks[found.part ?? 0];

@@ -65,10 +65,10 @@ async function search(q, order) {
  * @param {(row: Listed) => string} options.target
  * @param {() => HTMLElement} options.none
  * @param {string} [options.without] an id
- * @param {import("./table.js").Column<Listed>[]} [options.leading] further columns
+ * @param {(usual: ReturnType<typeof columns>) => ReturnType<typeof columns>} [options.adapt] gives the columns
  */
-export function recordingList(signal, { title, target, without, none, leading = [] }) {
-  const table = new Table([...leading, ...columns(target)], {
+export function recordingList(signal, { title, target, without, none, adapt = (usual) => usual }) {
+  const table = new Table(adapt(columns(target)), {
     setting: "sort",
     key: (row) => row.id,
     open: (row) => go(target(row)),

@@ -10,6 +10,8 @@ import { empty } from "./widgets.js";
 /** @typedef {import("./context.js").Context} Context */
 
 const HINT = "Ids with commas between, or terms such as model=v3";
+/** Of the list's columns, so that the tags have room. */
+const LEFT_OUT = ["State", "Networks", "Software", "Rate", "Spans"];
 /** What belongs to one comparison, and means nothing in the next. */
 const AFRESH = Object.fromEntries(
   ["part", "q", "sort", "rows", "offset", "root", "layer", "open"].map((name) => [name, null]),
@@ -41,7 +43,7 @@ export class Sides {
     relative.onchange = () => setting("base") && this.element.requestSubmit();
     const flags = [
       number("Warm-up", "warmup", { max: 999_999, placeholder: "default" }),
-      number("Fail above, %", "fail_above", { step: "any", placeholder: "no check" }),
+      number("Fail above, %", "fail_above", { step: "any", placeholder: "none" }),
       h("label", { class: "muted" }, relative, "Relative to the median layer"),
       h("button", { class: "primary", "data-key": "Compare the sides" }, "Compare"),
       h("span", { class: "spacer" }),
@@ -134,7 +136,12 @@ export class Sides {
         h("code", {}, "layerscope import FILE"),
         " adds one.",
       );
-    const leading = [boxes("Base", this.#base), boxes("New", this.#new)];
-    return recordingList(signal, { title: "Choose the base", target, without: id, none, leading });
+    /** @param {import("./table.js").Column<Listed>[]} usual */
+    const adapt = (usual) => [
+      boxes("Base", this.#base),
+      boxes("New", this.#new),
+      ...usual.filter(({ title }) => !LEFT_OUT.includes(title)),
+    ];
+    return recordingList(signal, { title: "Choose the base", target, without: id, none, adapt });
   }
 }

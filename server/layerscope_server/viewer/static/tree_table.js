@@ -22,8 +22,8 @@ export class TreeTable {
    * @param {import("./table.js").Column<Block>[]} columns those after the name
    * @param {{select: (key: string | null) => void, detail: (block: Block) => import("./dom.js").Child}} [opening]
    */
-  constructor(columns, opening) {
-    this.#table = new Table([this.#names(), ...columns], {
+  constructor(columns, opening, title = "Layer") {
+    this.#table = new Table([this.#names(title), ...columns], {
       setting: "sort",
       chosen: () => setting("layer"),
       key: (row) => row.key,
@@ -99,8 +99,8 @@ export class TreeTable {
       });
   }
 
-  /** @returns {import("./table.js").Column<Block>} */
-  #names() {
+  /** @param {string} title @returns {import("./table.js").Column<Block>} */
+  #names(title) {
     /** @param {Block} block */
     const name = (block) => {
       const open = this.#isOpen(block);
@@ -123,6 +123,6 @@ export class TreeTable {
         (block.layer ?? block.change)?.device_time && h("span", { class: "chip" }, "device"),
       );
     };
-    return { title: "Layer", kind: "name", value: (block) => block.name, cell: name };
+    return { title, kind: "name", value: (block) => block.name, cell: name };
   }
 }
