@@ -10,6 +10,7 @@ from layerscope_server.diff.model import Outcome, Verdict
 from layerscope_server.diff.runs import network_run, usable_inferences
 from layerscope_server.diff.sample import Run
 from layerscope_server.explain.shifts import stretches
+from layerscope_server.query.caveats import Loss
 from layerscope_server.query.definitions import DeclaredLayer
 from layerscope_server.query.grouping import BY_LAYER
 from layerscope_server.query.inferences import InferenceSeries
@@ -18,17 +19,17 @@ from tests.planted import GAP_NS, noisy
 _NUMBERS = itertools.count()
 
 
-def as_run(times):
+def as_run(times, names=None, ops=None):
     """What `read_run` makes of `planted.record(times)`."""
     count, width = times.shape
-    unknown = dict.fromkeys(("backend", "op", "shapes", "parent"))
-    layers = [DeclaredLayer(id=i, network=0, name=f"layer{i}", inputs=[i - 1][:i], **unknown) for i in range(width)]
+    names, ops = list(names or (f"layer{i}" for i in range(width))), ops or [None] * width
+    layers = [DeclaredLayer(i, 0, None, names[i], None, ops[i], None, [i - 1][:i]) for i in range(width)]
     durations, no = times.sum(axis=1) + GAP_NS * (width + 1), np.zeros(count, bool)
     series = InferenceSeries(0, "net", layers, np.arange(count), None, durations, no, ~no)
     used = usable_inferences(series, np.arange(count), True, [])
     found = {(i, False): (np.arange(len(used)), times[used, i]) for i in range(width)}
     return Run(
-        f"run {next(_NUMBERS)}", "", [network_run(series, used, used, found, {}, BY_LAYER)], None, [], {0: "net"}
+        f"run {next(_NUMBERS)}", "", [network_run(series, used, used, found, {}, BY_LAYER)], Loss(), [], {0: "net"}
     )
 
 

@@ -26,6 +26,7 @@ def folder(tmp_path_factory):
             times[:, 1] *= 1 + (side == "new")
             times[40, 1] *= 30
             record(folder / side / f"{number}.bin", times, ["a", ODD, *"cdefghijklmn"], name=ODD)
+    record(folder / "unsteady.bin", noisy(random, 30, 2, noise=0.8))
     record(folder / "short.bin", [[1000]] * 3)
     return folder
 
@@ -38,12 +39,18 @@ def test_a_failed_check_on_folders_and_lists(folder):
     assert done.stderr.startswith("layerscope: the check failed. Slower by more than 5%")
 
 
+def test_a_check_that_noise_leaves_open_is_undecided_and_fails_only_if_asked(folder):
+    arguments = "diff", "unsteady.bin", "unsteady.bin", "--fail-above", 5
+    assert run(*arguments, cwd=folder).stdout.startswith("Check undecided")
+    assert "the check is undecided" in run(*arguments, "--fail-undecided", status=1, cwd=folder).stderr
+
+
 def test_stored_recordings_and_the_table(folder):
     base = run("import", folder / "base/0.bin").stdout.strip()
     table = run("diff", base[:6], folder / "new/0.bin").stdout
     assert "\x1b" not in table
     assert table.index("\\x1b[2J\\n  slower") < table.index("\nn ")
-    assert "4 more layers, none clearly changed" in table
+    assert "4 more rows, none clearly changed" in table
     passed = run("diff", "latest", folder / "base/1.bin", "--fail-above", 5, "--all").stdout
     assert passed.startswith("Check passed")
     assert "\na " in passed
