@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from layerscope_server.store.recording import Recording
 
 _WARMUP, _MOST_CANDIDATES = 5, 16
-_SECONDS_FOR_MODELS, _SECONDS_FOR_COMMANDS = 45, 300
+_SECONDS_FOR_MODELS, _SECONDS_FOR_COMMANDS = 50, 300
 _OF_MODELS = "dim", "shape", "files", "provider", "threads", "vary", "runs"
 _OF_COMPARING = "fail_above", "min_share", "fail_undecided", "time_limit", "wall_clock"
 
@@ -83,7 +83,7 @@ class _Asked:
 )
 @click.option("--auto", is_flag=True, help="Instrument the commands' PyTorch models and ONNX Runtime sessions.")
 @check_options
-@click.option("--time-limit", type=TIME, help="For a comparison. By default, 45s for models and 5m for commands.")
+@click.option("--time-limit", type=TIME, help="For a comparison. By default, 50s for models and 5m for commands.")
 @click.option("--wall-clock", is_flag=True, help="In a comparison, keep the time in which other work had the CPU.")
 @report_options
 @store_option

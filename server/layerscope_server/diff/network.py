@@ -48,6 +48,8 @@ class Compared:
                     alone[id(line.change)] = _percent(own.log - own.margin)
         for change, (before, after), _ in self.lines:
             change.base_ns, change.new_ns = typical_ns(before), typical_ns(after)
+            if self.paired and change.base_ns and change.change_percent is not None:  # Its rounds have weights.
+                change.new_ns = round(change.base_ns * (1 + change.change_percent / 100))
         whole, edits = self.result.inference, self.result.edits
         if edits and whole.base_ns and edits.change_percent is not None:
             edits.base_ns, edits.new_ns = whole.base_ns, round(whole.base_ns * (1 + edits.change_percent / 100))

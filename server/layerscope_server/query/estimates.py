@@ -82,11 +82,14 @@ def intervals(rows: Sequence[Row], tests: int) -> list[Interval]:
 def paired_intervals(rows: Sequence[Row], tests: int) -> list[Interval]:
     """The same for rounds, in each of which the two sides met one machine. Only their differences count."""
     base, new = _tables(rows)
-    differences = new[..., 0] - base[..., 0]
-    count, changes = _count(differences), np.nanmean(differences, axis=1)
+    differences, noise = new[..., 0] - base[..., 0], base[..., 1] + new[..., 1]
+    # A round that was far noisier than the rest counts for less.
+    weights = 1 / (noise + np.nanmedian(noise, axis=1, keepdims=True))
+    weights /= np.nansum(weights, axis=1, keepdims=True)
+    count, changes = _count(differences), np.nansum(weights * differences, axis=1)
     freedom = np.maximum(count - 1, 1)
-    own = np.nansum((differences - changes[:, None]) ** 2, axis=1) / freedom / count
-    within = np.nanmean(base[..., 1] + new[..., 1], axis=1) / count
+    own = np.nansum((weights * (differences - changes[:, None])) ** 2, axis=1) * count / freedom
+    within = np.nansum(weights**2 * noise, axis=1)
     usual, borrowed = _prior(own / within, freedom) if len(rows) > 1 else (1, 0)
     variance = np.maximum.reduce([own, within, (freedom * own + borrowed * usual * within) / (freedom + borrowed)])
     margins = _student(freedom + borrowed, (1 - CONFIDENCE) / 2 / tests) * np.sqrt(variance)
