@@ -14,7 +14,7 @@ _STEPS = 4  # of size, in each doubling
 _WAYS: tuple[Callable[[Inputs], Array], ...] = (
     lambda inputs: inputs.shapes,
     lambda inputs: inputs.first_shapes,
-    lambda inputs: np.round(_STEPS * np.log2(np.nan_to_num(inputs.sizes, nan=1).clip(1))).astype(str),
+    lambda inputs: np.round(_STEPS * np.log2(np.nan_to_num(inputs.sizes, nan=1).clip(1))).astype(np.int64),
 )
 
 
@@ -30,13 +30,11 @@ def equalised(sides: list[list[NetworkRun]], fewest: int) -> Levelled:
     """Keeps the same mix of inputs on both sides, and scales each inference to the usual input."""
     if not all(run.inputs and len(run.numbers) for side in sides for run in side):
         return Levelled(sides)
-    base_shapes, new_shapes = (
-        {x for run in side if run.inputs for x in run.inputs.first_shapes.tolist()} for side in sides
-    )
+    base_shapes, new_shapes = (_mix([run.inputs.first_shapes for run in side if run.inputs]) for side in sides)
     if len(base_shapes) == len(new_shapes) == 1 and base_shapes != new_shapes:
-        before, after = (shapes.pop() or "unknown" for shapes in (base_shapes, new_shapes))
-        return Levelled(sides, f"the input went from {before} to {after}", is_equal=False)
-    best: tuple[float, list[list[Array]], dict[str, float]] = -1.0, [], {}
+        went = f"the input went from {sides[0][0].first_input} to {sides[1][0].first_input}"
+        return Levelled(sides, went, is_equal=False)
+    best: tuple[float, list[list[Array]], dict[int, float]] = -1.0, [], {}
     for way in _WAYS:
         kinds = [[way(run.inputs) for run in side if run.inputs] for side in sides]
         base, new = map(_mix, kinds)
@@ -58,12 +56,12 @@ def equalised(sides: list[list[NetworkRun]], fewest: int) -> Levelled:
     return Levelled(scaled, change, widening=widening)
 
 
-def _mix(kinds: Sequence[Array]) -> dict[str, float]:
+def _mix(kinds: Sequence[Array]) -> dict[int, float]:
     values, counts = np.unique(np.concatenate(kinds), return_counts=True)
     return dict(zip(values.tolist(), (counts / counts.sum()).tolist(), strict=True))
 
 
-def _drawn(kinds: Array, common: dict[str, float], mix: dict[str, float]) -> Array:
+def _drawn(kinds: Array, common: dict[int, float], mix: dict[int, float]) -> Array:
     """Of each kind, the part that the other side has too, evenly through the run."""
     values, codes, counts = np.unique(kinds, return_inverse=True, return_counts=True)
     rates = np.array([common.get(value, 0) / mix[value] for value in values.tolist()])[codes]

@@ -39,8 +39,9 @@ def notes(diff: Diff, relative: bool) -> Iterator[str]:
     limit = diff.fail_above_percent
     layers = (x for network in compared for x in (*network.layers, *network.replaced) if network.equal_work)
     if open_ := [x for x in layers if limit and weighs(diff, x) and not x.regressed and (x.high_percent or 0) > limit]:
-        open_.sort(key=lambda change: -change.share)
-        yield f"The intervals are too wide to rule out a slowdown of {limit:g}% in {listed(diff, open_)}."
+        largest = listed(diff, [max(open_, key=lambda change: change.share)])
+        which = f"{len(open_):,} layers, of which the largest is {largest}" if open_[1:] else largest
+        yield f"The intervals are too wide to rule out a slowdown of {limit:g}% in {which}."
 
 
 def _about_the_runs(diff: Diff, network: NetworkDiff, relative: bool) -> Iterator[str]:

@@ -102,17 +102,23 @@ def _with_its_work(run: NetworkRun, snapshot: Snapshot, series: InferenceSeries)
         return run
     [work] = read_work([snapshot], [*SIZES, Key.CONTEXT], usage=on_cpu)
     places = work.places(series.ids[run.numbers])
-    if work.keys.keys() & set(SIZES):
+    if work.keys.keys() & set(SIZES) and len(places):
         shapes, sizes = work.column(Key.SHAPE), work.sizes()[places]
         sizes += np.nan_to_num(work.column(Key.CONTEXT).numbers()[places]) * _CONTEXT_WEIGHT
-        texts = shapes.map(lambda x: x.text)[places], shapes.map(lambda x: x.text.partition(",")[0])[places]
         # A runtime may give only tokens or a batch, and a decode step's shapes need not tell its context.
-        exact = np.char.add(texts[0], np.char.add(" ", sizes.astype(str)))
-        run = replace(run, inputs=Inputs(exact, np.where(texts[1] == "", exact, texts[1]), sizes))
+        exact = shapes.map(lambda value: _code(value.text))[places] ^ sizes.view(np.int64)
+        firsts = shapes.map(lambda value: _code(value.text.partition(",")[0]))[places]
+        example = shapes.values[shapes.codes[places[0]]].text.partition(",")[0] or f"size {sizes[0]:g}"
+        run = replace(run, inputs=Inputs(exact, np.where(firsts, firsts, exact), sizes), first_input=example)
     if on_cpu and work.usage:
         held_up = np.where(work.usage[Usage.WAITS][places] > 0, np.nan, work.usage[Usage.OFF_CPU][places])
         run = replace(run, held_up=held_up)
     return run
+
+
+def _code(text: str) -> int:
+    """0 for no text."""
+    return zlib.crc32(text.encode(errors="replace"))
 
 
 def _divided(

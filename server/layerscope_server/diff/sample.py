@@ -19,7 +19,7 @@ Clocked = tuple[int, bool]
 
 
 class Inputs(NamedTuple):
-    """What each inference was given, from the most exact description to the roughest."""
+    """What each inference was given, as a code for all its shapes, one for its first input's, and its size."""
 
     shapes: Array
     first_shapes: Array
@@ -40,6 +40,8 @@ class NetworkRun:
     layers: dict[Clocked, Row] = field(default_factory=dict)
     """Self times."""
     inputs: Inputs | None = None
+    first_input: str = ""
+    """Of its first inference, in words."""
     held_up: Array | None = None
     """For how long other work kept its thread off the CPU. Not a number if the thread also waited by itself."""
     has_all_layers: bool = True
