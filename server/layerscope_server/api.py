@@ -14,6 +14,7 @@ from layerscope_server.errors import InputError
 from layerscope_server.query.public_views import open_public_views
 from layerscope_server.sources.finding import Source, find_sources
 from layerscope_server.sources.opening import open_sources, open_store
+from layerscope_server.sources.retrying import with_another_try
 from layerscope_server.store.folder import Store
 
 __all__ = ["InputError", "Views"]
@@ -31,6 +32,10 @@ class Views:
         found: list[Source] = []
         for source in sources:
             found += find_sources(recordings, source) if isinstance(source, str) else [Path(source)]
+        with_another_try(lambda: self._open(recordings, found))
+        atexit.register(self.close)  # which also keeps the temporary files for a relation that outlives this object
+
+    def _open(self, recordings: Store, found: list[Source]) -> None:
         with contextlib.ExitStack() as stack:
             snapshots = stack.enter_context(open_sources(list(dict.fromkeys(found))))
             snapshots = snapshots or stack.enter_context(open_store(recordings, warnings.warn))
@@ -42,7 +47,6 @@ class Views:
             self.spans = self.connection.view("spans")
             self.counters = self.connection.view("counters")
             self._stack = stack.pop_all()
-        atexit.register(self.close)  # which also keeps the temporary files for a relation that outlives this object
 
     def close(self) -> None:
         atexit.unregister(self.close)

@@ -152,7 +152,7 @@ def day(_):
     with tempfile.TemporaryDirectory() as scratch:
         inventory = Inventory(open_storage(parse_location(scratch)))
         send(Archiver(inventory.storage), _imported(Store(Path(scratch, "store")), INFERENCES))
-        [entry] = inventory.entries(inventory.pieces(inventory.dates()))
+        [entry], _ = inventory.entries(inventory.pieces(inventory.dates()))
         [first], summary = entry.pieces, entry.head.summary
         one = inventory.storage.get(first.layer_summary)
         summaries = [LayerSummary.decode(one) for _ in range(PIECES_A_DAY)]
@@ -211,7 +211,7 @@ def archiving(_):
         took, after = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN)
         cpu, millions = sum(after[:2]) - sum(before[:2]), inferences * SPANS_PER_INFERENCE / 1e6
         inventory = Inventory(open_storage(parse_location(url)))
-        [entry] = inventory.entries(inventory.pieces(inventory.dates()))
+        [entry], _ = inventory.entries(inventory.pieces(inventory.dates()))
         assert inventory.spans_in(entry) == inferences * SPANS_PER_INFERENCE
         print(f"socket to S3: {millions / took:.2f} million spans a second, {cpu / millions:.2f} s of CPU a million")
     for count, inferences in (8, 4500), (300, 30):

@@ -2,14 +2,17 @@
 
 import json
 import os
+import sys
 import tempfile
 
 import pytest
 
 from layerscope_server.api import Views
+from layerscope_server.cli import main
 from layerscope_server.errors import InputError
+from layerscope_server.exports import Outcome
 from layerscope_server.query.layer_summary import LayerSummary
-from layerscope_server.store import checksums, snapshot
+from layerscope_server.store import checksums, snapshot, verifying
 from layerscope_server.store.checking import sound_file
 from layerscope_server.store.manifest import Ending
 from layerscope_server.timeline import codes
@@ -75,15 +78,46 @@ def test_a_run_of_damaged_checkpoints_is_rebuilt_from_the_last_sound_one(recordi
     assert all(part.is_sound("checkpoint.zst") for part in recording.parts())
 
 
-@pytest.mark.parametrize("is_old", [False, True])
-def test_damage_that_only_the_engine_finds(monkeypatch, recording, is_old):
+@pytest.fixture
+def ask(store, monkeypatch, capfd):
+    """Runs a command in this process, with no checksum read in advance. Gives its status, output and errors."""
     monkeypatch.setattr(snapshot, "_ALWAYS_CHECKED", 0)
-    for part in recording.parts() if is_old else ():
-        (part.path / checksums.NAME).unlink()
-    zero(recording.parts()[1].path / "spans.parquet")
-    with pytest.raises(InputError, match="is now rebuilt: ask again"):
-        reports.of(recording)
-    reports.assert_matches(reports.of(recording), captures.expected(NAME))
+    monkeypatch.setattr(verifying, "_A_QUESTION", 0)
+
+    def ask(*arguments):
+        monkeypatch.setattr(sys, "argv", ["layerscope", *arguments, "--store", str(store.path)])
+        return main._run(), *capfd.readouterr()
+
+    return ask
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_after_damage_that_only_a_reader_finds_a_command_starts_again(store, recording, ask, is_old):
+    other, beyond_repair = finished(store), finished(store)
+    catch_up(store)
+    for each in recording, other, beyond_repair:
+        for part in each.parts() if is_old else ():
+            (part.path / checksums.NAME).unlink()
+        zero(each.parts()[1].path / "spans.parquet")
+    truncate(sorted(beyond_repair.capture.iterdir())[1])
+    status, output, errors = ask("sql", "SELECT count(duration_ns) AS n FROM spans", "--format", "json")
+    assert (status, json.loads(output)) == (0, [{"n": 920}])
+    assert (errors.count("left out"), beyond_repair.id in errors) == (1, True)
+
+
+@pytest.mark.parametrize("has_written", [False, True])
+def test_any_error_leads_to_a_search_but_no_output_is_written_twice(recording, ask, monkeypatch, has_written):
+    def export(selection, format_, file, progress):
+        if has_written:
+            file.write(b"start")
+        if not recording.parts()[0].is_sound("labels.parquet"):
+            raise IndexError
+        return Outcome(0)
+
+    monkeypatch.setattr("layerscope_server.cli.export.export", export)
+    zero(recording.parts()[0].path / "labels.parquet")
+    status, output, errors = ask("export", "--format", "chrome")
+    assert (status, output, "ask again" in errors) == ((2, "start", True) if has_written else (0, "", False))
 
 
 def test_a_store_that_cannot_be_written_still_answers(monkeypatch, recording):
@@ -122,7 +156,7 @@ def test_one_that_cannot_be_rebuilt_stops_no_answer_about_the_others(store, reco
     assert len(warned) == 3
     assert {each["id"]: each["spans"] for each in listing(store.path)} == {healthy.id: 460, recording.id: None}
     done = run("report", "process=driver", "--format", "json", "--store", store.path)
-    assert (json.loads(done.stdout)["recording"]["id"], done.stderr.count("left out")) == (healthy.id, 2)
+    assert (json.loads(done.stdout)["recording"]["id"], done.stderr.count("left out")) == (healthy.id, 3)
     with pytest.raises(InputError, match=r"cannot be rebuilt until this is restored from a copy: .*bin\.zst"):
         reports.of(recording)
 

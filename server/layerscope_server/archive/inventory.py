@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from layerscope_server.archive.layout import COMMITS, FORMAT, ROOT, Commit, Piece
 from layerscope_server.archive.storage import Storage, in_parallel
-from layerscope_server.errors import InputError
+from layerscope_server.errors import InputError, UnreadableError
 from layerscope_server.store.manifest import Manifest
 from layerscope_server.timeline.summary import Summary
 
@@ -71,13 +71,23 @@ class Inventory:
     def commit(self, piece: Piece) -> Commit:
         return Commit.decode(self.storage.get(piece.commit), f"{self.storage.location}/{piece.commit}")
 
-    def entries(self, pieces: Iterable[Piece], wanted: Callable[[str], bool] = lambda _: True) -> list[Entry]:
-        """One request for each recording whose name is `wanted`."""
+    def entries(
+        self, pieces: Iterable[Piece], wanted: Callable[[str], bool] = lambda _: True
+    ) -> tuple[list[Entry], list[UnreadableError]]:
+        """One request for each recording whose name is `wanted`. Also gives what is wrong with any that is damaged."""
         by_name: dict[str, list[Piece]] = {}
         for piece in pieces:
             by_name.setdefault(piece.recording, []).append(piece)
         chains = [chain(own) for name, own in sorted(by_name.items()) if wanted(name)]
-        return list(in_parallel(lambda own: Entry(own, self.commit(own[-1])), chains, remote=self.storage.remote))
+        found = list(in_parallel(self._entry, chains, remote=self.storage.remote))
+        damaged = [each for each in found if isinstance(each, UnreadableError)]
+        return [each for each in found if isinstance(each, Entry)], damaged
+
+    def _entry(self, pieces: list[Piece]) -> Entry | UnreadableError:
+        try:
+            return Entry(pieces, self.commit(pieces[-1]))
+        except UnreadableError as error:
+            return error
 
     def spans_in(self, entry: Entry) -> int:
         """Two requests for each unbroken run of pieces, or none if the recording is whole."""

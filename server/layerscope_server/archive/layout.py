@@ -12,7 +12,7 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from layerscope_server.errors import InputError
+from layerscope_server.errors import InputError, UnreadableError
 from layerscope_server.fields import known_fields
 from layerscope_server.store.manifest import Manifest
 from layerscope_server.store.recording import LAYER_SUMMARY_VERSION
@@ -113,6 +113,8 @@ class Commit:
     """Like `before`, it counts from the start of the stream."""
     definitions: dict[str, str]
     """The digest of each table, as it stood at the piece's end."""
+    checksums: dict[str, int] = dataclasses.field(default_factory=dict)
+    """The CRC-32 of each of the piece's own tables. The first release wrote none."""
 
     def encode(self) -> bytes:
         return json.dumps(dataclasses.asdict(self)).encode() + b"\n"
@@ -131,6 +133,7 @@ class Commit:
                 before=known_fields(Summary, saved["before"]),
                 summary=known_fields(Summary, saved["summary"]),
                 definitions=definitions,
+                checksums=dict(saved.get("checksums", {})),
             )
         except (ValueError, TypeError, KeyError, AttributeError) as error:
-            raise InputError(f"{where} is damaged: {type(error).__name__}: {error}") from None
+            raise UnreadableError(f"{where} is damaged: {type(error).__name__}: {error}") from None

@@ -2,15 +2,12 @@
 
 import dataclasses
 import io
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
+from layerscope_server.archive.index import ArchivedIndex, Downloads
 from layerscope_server.archive.inventory import Entry, Inventory
-from layerscope_server.archive.layout import Piece
 from layerscope_server.archive.location import parse_location
 from layerscope_server.archive.opening import open_storage
-from layerscope_server.archive.storage import MissingError, Storage
 from layerscope_server.errors import InputError
 from layerscope_server.store.captures import Capture
 from layerscope_server.store.compression import zstd
@@ -50,66 +47,21 @@ def find_archived(url: str) -> Archived:
         raise InputError(f"no recording in {location} has an id that starts with {name!r}")
     if len(names) > 1:
         raise InputError(f"{name!r} starts {len(names)} ids ({', '.join(names[:4])}); give more of the one you mean")
-    [entry] = inventory.entries(found)
-    return Archived.of(inventory, entry)
+    entries, damaged = inventory.entries(found)
+    if damaged:
+        raise damaged[0]
+    return Archived.of(inventory, entries[0])
 
 
 def _latest(inventory: Inventory, dates: list[str]) -> str:
     """Of those that ran on the last day, the one that started last."""
     for date in reversed(dates):
-        if entries := inventory.entries(inventory.pieces([date])):
+        entries, damaged = inventory.entries(inventory.pieces([date]))
+        if damaged:
+            raise InputError(f"cannot tell which recording is the latest: {damaged[0]}")
+        if entries:
             return max(entries, key=lambda entry: entry.head.manifest.started_unix_ns).name
     raise InputError(f"there are no recordings in {inventory.storage.location}")
-
-
-@dataclass(frozen=True, slots=True)
-class Downloads:
-    """What has been fetched for one question. Recordings share the definitions that have the same digest."""
-
-    folder: Path
-    definitions: dict[str, Path] = field(default_factory=dict)
-
-
-@dataclass(frozen=True, slots=True)
-class ArchivedIndex:
-    """The derived files of some pieces. Without the last two fields, it serves only their summaries."""
-
-    storage: Storage
-    parts: Sequence[Piece]
-    digests: dict[str, str] = field(default_factory=dict)
-    downloads: Downloads = field(default_factory=lambda: Downloads(Path()))
-
-    @property
-    def remote(self) -> bool:
-        return self.storage.remote
-
-    def table(self, name: str, part: int) -> Path:
-        return self.storage.local_file(self.parts[part].table(name), self.downloads.folder)
-
-    def attributes(self, part: int) -> Path | None:
-        try:
-            return self.table("attributes", part)
-        except MissingError:
-            return None
-
-    def definitions(self, name: str) -> Path:
-        digest, known = self.digests[name], self.downloads.definitions
-        if digest not in known:
-            known[digest] = self.storage.local_file(self.parts[-1].definitions(name, digest), self.downloads.folder)
-        return known[digest]
-
-    def layer_summaries(self, part: int) -> Iterator[bytes]:
-        piece = self.parts[part]
-        opens_a_day = part == 0 or self.parts[part - 1].date != piece.date
-        has_company = part + 1 < len(self.parts) and self.parts[part + 1].date == piece.date
-        for key in [piece.day_summary, piece.layer_summary] if opens_a_day and has_company else [piece.layer_summary]:
-            try:
-                yield self.storage.get(key)
-            except MissingError:
-                continue
-
-    def unreadable(self, cause: str) -> InputError:
-        return InputError(f"cannot read {self.storage.location}: {cause.replace(f'{self.downloads.folder}/', '')}")
 
 
 def archived_snapshot(source: Archived, downloads: Downloads) -> Snapshot:
@@ -117,7 +69,7 @@ def archived_snapshot(source: Archived, downloads: Downloads) -> Snapshot:
     before = inventory.commit(entry.pieces[0]).before if entry.pieces[0].start else Summary()
     snapshot = Snapshot(
         entry.id,
-        ArchivedIndex(inventory.storage, entry.pieces, entry.head.definitions, downloads),
+        ArchivedIndex(inventory.storage, entry.pieces, entry.head, downloads),
         entry.head.summary,
         entry.head.manifest,
         stored=True,

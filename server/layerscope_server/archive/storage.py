@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO, Protocol, TypeVar
 
 from layerscope_server.archive.location import Location
-from layerscope_server.errors import InputError
+from layerscope_server.errors import InputError, UnreadableError
 from layerscope_server.store.files import replacing, sync
 
 REQUESTS = 16
@@ -23,7 +23,7 @@ class StorageError(InputError):
     """The archive cannot be reached, or refuses. It says nothing about any one recording."""
 
 
-class MissingError(InputError):
+class MissingError(UnreadableError):
     """The archive answers, and has no such object."""
 
 

@@ -15,10 +15,13 @@ from layerscope_server.archive.layout import Commit, Piece
 from layerscope_server.archive.storage import Storage
 from layerscope_server.errors import InputError
 from layerscope_server.store.checking import sound_folder, summary_of
+from layerscope_server.store.checksums import crc32_of
+from layerscope_server.store.compression import size_inside
 from layerscope_server.store.importing import ORIGINAL
 from layerscope_server.store.indexing import compress_next
 from layerscope_server.store.manifest import Manifest
 from layerscope_server.store.recording import COMPRESSED, Part, Recording
+from layerscope_server.store.verifying import verify
 from layerscope_server.text import plural, size
 from layerscope_server.timeline.summary import Summary
 
@@ -113,16 +116,23 @@ class Archiver:
             self.look_up(recording)
         there, parts = self._there[recording], recording.parts()
         ended = manifest.ending is not None and not recording.unindexed(parts)
-        running = dataclasses.replace(manifest, ending=None, fault=None)
+        running, damage = dataclasses.replace(manifest, ending=None, fault=None, stream_bytes=None), None
         for previous, part in zip([recording.base, *parts], parts, strict=False):
             if not there.has(part.start, part.end):
                 if sent.pieces >= most:
                     return sent
+                try:
+                    _check(recording, part)
+                except InputError as error:  # The pieces after it can still be saved.
+                    damage = damage or error
+                    continue
                 while not recording.layer_summary_path(part.start, part.end).exists() and summarise_next(recording):
                     pass
                 state = manifest if ended and part is parts[-1] else running
                 sent.bytes += self._send_piece(recording, part, previous, state)
                 sent.pieces += 1
+        if damage:
+            raise damage
         if ended and not there.has_ending(parts[-1].end if parts else recording.start, manifest):
             last = chain(there.pieces.values())[-1]
             commit = dataclasses.replace(self.inventory.commit(last), manifest=manifest)
@@ -132,17 +142,16 @@ class Archiver:
     def _send_piece(self, recording: Recording, part: Part, previous: Part | None, manifest: Manifest) -> int:
         there, capture = self._there[recording], recording.segment_path(part.start, COMPRESSED)
         folder = sound_folder(part)
-        while not capture.exists() and compress_next(recording):
-            pass
         # Most recordings are one piece, and its date survives any copying of the store. Compression keeps the others'.
         started = manifest.started_unix_ns / 1e9
         date = _date(max(started, capture.stat().st_mtime) if part.start else started)
         piece = Piece(there.name, part.start, part.end, layout.revision_of(manifest), date)
-        files = {piece.capture: capture} | {piece.table(n): folder / f"{n}.parquet" for n in layout.GROWING}
+        tables = {name: folder / f"{name}.parquet" for name in layout.GROWING}
+        if (attributes := folder / "attributes.parquet").exists():
+            tables["attributes"] = attributes
+        files = {piece.capture: capture} | {piece.table(name): path for name, path in tables.items()}
         if not part.start and (recording.path / ORIGINAL).exists():
             files[piece.original] = recording.path / ORIGINAL
-        if (attributes := folder / "attributes.parquet").exists():
-            files[piece.table("attributes")] = attributes
         if (layer_summary := recording.layer_summary_path(part.start, part.end)).exists():
             files[piece.layer_summary] = layer_summary
         digests = {}
@@ -152,7 +161,8 @@ class Archiver:
             if (key := piece.definitions(name, digests[name])) not in there.definitions:
                 files[key] = path
         before = summary_of(previous) if previous else Summary()
-        commit, total = Commit(manifest=manifest, before=before, summary=summary_of(part), definitions=digests), 0
+        sums, total = {name: crc32_of(path) for name, path in tables.items()}, 0
+        commit = Commit(manifest=manifest, before=before, summary=summary_of(part), definitions=digests, checksums=sums)
         for key, path in files.items():
             with path.open("rb") as file:
                 total += os.fstat(file.fileno()).st_size
@@ -165,6 +175,21 @@ class Archiver:
         self._storage.put(piece.commit, io.BytesIO(content))
         there.pieces[piece.start, piece.end] = piece
         return len(content)
+
+
+def _check(recording: Recording, part: Part) -> None:
+    """What the archive has may be pruned, so it must be sound. Raises if it cannot be made so."""
+    capture = recording.segment_path(part.start, COMPRESSED)
+    while not capture.exists() and compress_next(recording):
+        pass
+    if not capture.exists():
+        raise InputError(f"{capture} is missing")
+    if (held := size_inside(capture)) != part.end - part.start:
+        raise InputError(f"{capture} is damaged: it holds {held:,} of {part.end - part.start:,} bytes")
+    if not part.start and (recording.path / ORIGINAL).exists():
+        size_inside(recording.path / ORIGINAL)
+    verify([part])
+    sound_folder(part)
 
 
 def _date(unix_seconds: float) -> str:

@@ -37,12 +37,15 @@ def command(names: tuple[str, ...], archive: Location, summarise: bool, store: "
 
     if summarise:
         return _summarise(archive, names)
-    recordings = list(dict.fromkeys(map(store.find, names))) if names else store.recordings()
+    recordings = list(dict.fromkeys(map(store.find, names))) if names else store.everything()
     if not recordings:
         return say(f"There are no recordings in {store.path}. Try: layerscope demo")
     archiver, indexing = Archiver(open_storage(archive)), threading.Lock()
+    unreadable = store.listing()[1]
 
     def send(recording: Recording) -> Sent | str:
+        if recording in unreadable:
+            return f"cannot archive {recording.id}: {unreadable[recording]}"
         try:
             with indexing:  # one at a time, for memory's sake
                 recover(recording)
@@ -69,8 +72,10 @@ def command(names: tuple[str, ...], archive: Location, summarise: bool, store: "
     say(f"Archived {plural(changed, 'recording')}" + (f"; {rest:,} had nothing new." if rest else "."))
     if live:
         say(f"{plural(live, 'recording')} still running: the open segment follows once it is sealed, within 5 minutes.")
+    for failure in failures[:-1]:
+        say(f"layerscope: {failure}")
     if failures:
-        raise InputError(failures[0] + (f"; nor {len(failures) - 1:,} more" if failures[1:] else ""))
+        raise InputError(failures[-1])
     say(f"Next: layerscope fleet --from {shlex.quote(str(archive))}")
 
 

@@ -115,9 +115,11 @@ def _send(selection: "Selection", url: str, progress: "Progress") -> tuple[Outco
     from layerscope_server.exports.as_otlp import requests
     from layerscope_server.exports.extract import open_extract
     from layerscope_server.exports.otlp_http import Endpoint
+    from layerscope_server.sources.retrying import tries
 
     with contextlib.closing(Endpoint(url)) as endpoint, open_extract(selection, progress) as extract:
         for request in requests(extract):
+            tries().may_repeat = False
             endpoint.post(request)
     extract.outcome.notes += (f"The collector says: {message}" for message in endpoint.messages)
     return extract.outcome, endpoint.rejected

@@ -28,7 +28,7 @@ def command(format_: str, tags: dict[str, str], network: str | None, host: str |
     import json
 
     found, unreadable = store.listing()
-    entries, damaged = [], list((unreadable | store.without_a_manifest()).values())
+    entries, damaged = [], list(unreadable.values())
     for recording, manifest in found:
         if tags.items() <= manifest.tags.items() and host in (None, manifest.host):
             with contextlib.suppress(FileNotFoundError):  # removed just now
@@ -48,8 +48,11 @@ def command(format_: str, tags: dict[str, str], network: str | None, host: str |
 
 def _entry(recording: "Recording", manifest: "Manifest", damaged: list[InputError]) -> dict[str, Any]:
     from layerscope_server.store.checking import summary_of
+    from layerscope_server.store.missing import losses
     from layerscope_server.store.networks import network_names
 
+    if lost := losses(recording, manifest):
+        damaged.append(InputError(lost))
     parts = recording.parts()
     try:
         summary = summary_of(parts[-1]) if parts and manifest.ending and not recording.unindexed(parts) else None

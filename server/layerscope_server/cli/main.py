@@ -8,6 +8,7 @@ import sys
 
 import click
 
+from layerscope_server.cli.asking import allow_another_try
 from layerscope_server.cli.options import SERVER_EXTRA
 from layerscope_server.errors import InputError
 from layerscope_server.start_up import leave_pandas_out
@@ -18,6 +19,7 @@ _COMMANDS = (
     *("list_", "report", "diff", "explain", "export", "sql", "top", "view", "dump"),
     *("import_", "rm", "prune", "control", "archive", "fleet"),
 )
+_ONLY_READING = "report", "diff", "explain", "export", "sql", "fleet"
 
 
 def _show_version(context: click.Context, _: click.Parameter, wanted: bool) -> None:
@@ -65,6 +67,10 @@ class _Group(click.Group):
 )
 def layerscope_command() -> None:
     """Show where inference time goes, layer by layer."""
+
+
+for _name in _ONLY_READING:
+    allow_another_try(layerscope_command.commands[_name])
 
 
 def _name_environment_variables() -> None:

@@ -4,15 +4,16 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, TextIO
+from typing import IO, TYPE_CHECKING, Any, TextIO, cast
 
 import click
 
 from layerscope_server.errors import InputError
 from layerscope_server.render import answer as rendering
 from layerscope_server.sources.finding import Source
+from layerscope_server.sources.retrying import tries
 from layerscope_server.store.files import replacing
 from layerscope_server.text import printable
 
@@ -24,7 +25,8 @@ _QUIET_SECONDS = 0.5
 
 
 def say(message: str) -> None:
-    click.echo(printable(message), err=True)
+    if tries().is_news(message):
+        click.echo(printable(message), err=True)
 
 
 @contextlib.contextmanager
@@ -85,6 +87,7 @@ def refuse_terminal(output: Path | None, format_: str) -> None:
 
 @contextlib.contextmanager
 def open_text(output: Path | None) -> Iterator[TextIO]:
+    tries().may_repeat = False
     if output and is_file(output):
         with output.open("w", encoding="utf-8", errors="backslashreplace") as file:
             yield file
@@ -93,12 +96,31 @@ def open_text(output: Path | None) -> Iterator[TextIO]:
         sys.stdout.flush()
 
 
+class _Irrevocable:
+    """A stream whose first byte rules out another try at the command."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream, self._tries = stream, tries()
+
+    def write(self, data: bytes) -> int:
+        self._tries.may_repeat = False
+        return self._stream.write(data)
+
+    def writelines(self, pieces: Iterable[bytes]) -> None:
+        for piece in pieces:
+            self.write(piece)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
 @contextlib.contextmanager
 def open_binary(output: Path | None) -> Iterator[IO[bytes]]:
     """A file appears whole or not at all. A pipe or a device is written as it is."""
     if not output or not is_file(output):
-        yield sys.stdout.buffer
+        yield cast(IO[bytes], _Irrevocable(sys.stdout.buffer))
     elif output.exists() and not output.is_file():
+        tries().may_repeat = False  # Closing a pipe tells its reader that this was all.
         with output.open("wb") as file:
             yield file
     else:

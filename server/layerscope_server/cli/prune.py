@@ -31,8 +31,8 @@ def command(max_size: int | None, max_age: int | None, archive: Location | None,
     from layerscope_server.store.pruning import carry_out, everything, plan
 
     released = ask_archive(store, archive) if archive else everything
-    for error in (store.listing()[1] | store.without_a_manifest()).values():
-        say(f"warning: {error}")
+    for problem in _damage_in(store):
+        say(f"warning: {problem}")
     cuts, failed = plan(store, max_size, max_age, released), False
     for cut in cuts:
         try:
@@ -43,9 +43,14 @@ def command(max_size: int | None, max_age: int | None, archive: Location | None,
             failed = True
     if not cuts:
         click.echo(f"There is nothing to remove{' that the archive has' if archive else ''}.", err=True)
-    if max_size is not None and not dry_run:
-        unreadable = store.listing()[1] | store.without_a_manifest()
-        if (held := sum(each.disk_size() for each in {*store.recordings(), *unreadable})) > max_size:
-            say(f"The store still holds {size(held)}, which is over the limit.")
-            failed |= bool(unreadable)
+    if max_size is not None and not dry_run and (held := sum(r.disk_size() for r in store.everything())) > max_size:
+        say(f"The store still holds {size(held)}, which is over the limit.")
+        failed |= bool(_damage_in(store))
     return int(failed)
+
+
+def _damage_in(store: "Store") -> list[str]:
+    from layerscope_server.store.missing import losses
+
+    found, unreadable = store.listing()
+    return [*map(str, unreadable.values()), *filter(None, (losses(*pair) for pair in found))]

@@ -12,8 +12,8 @@ import duckdb
 import pyarrow as pa
 from rich.cells import cell_len
 
-from layerscope_server.cli.output import open_binary, say
-from layerscope_server.errors import InputError
+from layerscope_server.cli.output import is_file, open_binary, say
+from layerscope_server.errors import InputError, UnreadableError
 from layerscope_server.exports.tables import write_csv, write_parquet
 from layerscope_server.query.public_views import open_public_views
 from layerscope_server.store.snapshot import Snapshot
@@ -24,13 +24,14 @@ _TABLE_ROWS = 1000
 _WIDEST = 72  # a longer cell sticks out, and does not push the other rows' columns away
 _NUMBER = re.compile(r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|FLOAT|DOUBLE|DECIMAL\(.*\)")
 _PLAIN = re.compile(f"BOOLEAN|{_NUMBER.pattern}")
+_OF_THE_QUERY = duckdb.ParserException, duckdb.CatalogException, duckdb.BinderException, duckdb.ConversionException
 _NOT_ASCII = re.compile(r"[^\0-~]+")
 
 
 def answer(snapshots: list[Snapshot], query: str, format_: str, output: Path | None) -> None:
     def work() -> None:
         if (result := _run(database, query)) is not None:
-            _write(result, format_, file)
+            _write(result, format_, file, "utf-8" if is_file(output) else sys.stdout.encoding)
         elif output:
             raise InputError(f"the last statement gives no rows, so {output} is not written")
 
@@ -44,7 +45,8 @@ def answer(snapshots: list[Snapshot], query: str, format_: str, output: Path | N
                 while wait([running], 0.05).not_done:  # an interrupt between two statements is lost
                     database.interrupt()
     except (duckdb.Error, pa.ArrowException) as error:  # in one line, without DuckDB's copy of the query
-        raise InputError(" ".join(re.split(r"\n+LINE \d+:", str(error))[0].split())) from None
+        kind = InputError if isinstance(error, _OF_THE_QUERY) else UnreadableError
+        raise kind(" ".join(re.split(r"\n+LINE \d+:", str(error))[0].split())) from None
 
 
 def _run(database: duckdb.DuckDBPyConnection, query: str) -> duckdb.DuckDBPyRelation | None:
@@ -58,12 +60,12 @@ def _run(database: duckdb.DuckDBPyConnection, query: str) -> duckdb.DuckDBPyRela
     return database.sql(query)
 
 
-def _write(result: duckdb.DuckDBPyRelation, format_: str, file: IO[bytes]) -> None:
+def _write(result: duckdb.DuckDBPyRelation, format_: str, file: IO[bytes], encoding: str) -> None:
     # Columns are taken by position, as their names may repeat.
     types = {f"#{position}": str(type_) for position, type_ in enumerate(result.types, 1)}
     names = ['"' + name.replace('"', '""') + '"' for name in _distinct(result.columns)]
     if format_ == "table":
-        _write_table(result, types, file)
+        _write_table(result, types, file, encoding)
     elif format_ == "json":
         values = (f"if(isfinite({c}), {c}, NULL)" if t in ("FLOAT", "DOUBLE") else c for c, t in types.items())
         fields = ", ".join(f"{name} := {value}" for name, value in zip(names, values, strict=True))
@@ -94,7 +96,7 @@ def _write_json(rows: duckdb.DuckDBPyRelation, file: IO[bytes]) -> None:
     file.write(b"\n]\n" if before == "," else b"[]\n")
 
 
-def _write_table(result: duckdb.DuckDBPyRelation, types: dict[str, str], file: IO[bytes]) -> None:
+def _write_table(result: duckdb.DuckDBPyRelation, types: dict[str, str], file: IO[bytes], encoding: str) -> None:
     rows = result.project(", ".join(f"{column}::VARCHAR" for column in types)).limit(_TABLE_ROWS + 1).fetchall()
     lines = [["NULL" if cell is None else printable(cell) for cell in row] for row in [result.columns, *rows]]
     del lines[1 + _TABLE_ROWS :]
@@ -104,7 +106,7 @@ def _write_table(result: duckdb.DuckDBPyRelation, types: dict[str, str], file: I
             padding = " " * (width - cell_len(line[place]))
             line[place] = padding + line[place] if _NUMBER.fullmatch(type_) else line[place] + padding
     text = "".join("  ".join(line).rstrip() + "\n" for line in lines)
-    file.write(text.encode(sys.stdout.encoding if file is sys.stdout.buffer else "utf-8", "backslashreplace"))
+    file.write(text.encode(encoding, "backslashreplace"))
     if len(rows) > _TABLE_ROWS:
         file.flush()
         say(f"These are the first {_TABLE_ROWS:,} rows. The other formats give them all.")

@@ -1,5 +1,6 @@
 """`layerscope sql`"""
 
+import functools
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -36,7 +37,7 @@ def command(
     if query == "-":
         if "-" in sources:
             raise click.UsageError("Standard input cannot hold both the query and a source.")
-        query = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
+        query = _standard_input()
     if format_ == "parquet":
         refuse_terminal(output, format_)
     found = list(dict.fromkeys(each for source in sources for each in find_sources(store, source, archive)))
@@ -56,4 +57,13 @@ def command(
             say(
                 f"Spans are missing from {lossy:,} of {plural(len(snapshots), 'recording')}: see the view `recordings`."
             )
+        for each in () if 0 < len(found) <= _MOST_NAMED else snapshots:
+            if each.shortfall:
+                say(f"Recording {each.id} is short: {each.shortfall}.")
         answer(snapshots, query, format_, output)
+
+
+@functools.cache
+def _standard_input() -> str:
+    """Kept for another try."""
+    return sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")

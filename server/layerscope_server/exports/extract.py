@@ -11,7 +11,7 @@ import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from layerscope_server.errors import InputError
+from layerscope_server.errors import InputError, UnreadableError
 from layerscope_server.exports import Outcome
 from layerscope_server.query.conditions import Value
 from layerscope_server.query.database import Database, interruptible
@@ -244,8 +244,8 @@ def open_extract(selection: Selection, progress: Progress | None = None) -> Iter
                 raise InputError(_why_empty(database, selection))
             outcome, progress = Outcome(count), progress or no_progress
             yield Extract(snapshot, database.connection, outcome, first or 0, last or 0, progress, thread)
-    except (duckdb.IOException, duckdb.InvalidInputException, duckdb.OutOfMemoryException) as error:
-        raise InputError(f"cannot export {snapshot.id}: {str(error).splitlines()[0]}") from None
+    except duckdb.Error as error:
+        raise UnreadableError(f"cannot export {snapshot.id}: {str(error).splitlines()[0]}") from None
 
 
 def _select(recording: OpenRecording, selection: Selection) -> None:

@@ -27,6 +27,7 @@ def notes(selection: Selection, measured: Measurements) -> Iterator[str]:
     counts = {
         "still running at the last piece": sum(each.live for each in sources),
         "cut short by a fault": sum(bool(each.manifest.fault) for each in sources),
+        "short, as the end of the capture was lost": sum(bool(each.shortfall) for each in sources),
         "interrupted, as the collector was killed": sum(each.manifest.ending == Ending.INTERRUPTED for each in sources),
         "from a release whose timeline is not decoded": sum(bool(each.summary.undecoded) for each in sources),
         "with no spans": sum(not each.summary.spans for each in sources),

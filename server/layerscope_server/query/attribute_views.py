@@ -14,9 +14,10 @@
 from collections.abc import Sequence
 
 from layerscope_protocol.attributes import Key, Kind, Usage
-from layerscope_server.errors import InputError
+from layerscope_server.errors import UnreadableError
 from layerscope_server.query.database import Database
 from layerscope_server.query.views import EXECUTION, INFERENCE, LOAD
+from layerscope_server.sources.retrying import ask_again
 from layerscope_server.store.snapshot import Snapshot
 
 DEEPEST = 64  # it also ends a circle of parents, which only a damaged stream has
@@ -77,8 +78,8 @@ def define_attributes(database: Database, snapshots: Sequence[Snapshot]) -> None
     counts = dict(database.tuples("SELECT r, count(*) FROM stored_attributes GROUP BY r")) if found else {}
     for r, rows in expected.items():
         if counts.get(r, 0) != rows and not snapshots[r].missing_spans:
-            cause = f"it has {counts.get(r, 0):,} of {rows:,} attributes"
-            raise snapshots[r].index.unreadable(cause) or InputError(f"cannot read {snapshots[r].id}: {cause}")
+            cause = f"cannot read {snapshots[r].id}: it has {counts.get(r, 0):,} of {rows:,} attributes"
+            raise ask_again() if snapshots[r].index.mend() else UnreadableError(cause)
     database.give("without_start", ["r"], [[r] for r, each in enumerate(snapshots) if not each.has_its_start])
     for name, query in _VIEWS.items():
         database.define(name, query)

@@ -86,6 +86,8 @@ def about_the_stream(snapshot: Snapshot) -> Iterator[str]:
         yield "The recording was interrupted, as its collector was killed. All that it had received is here."
     if manifest.fault:
         yield f"The recording ended early: {manifest.fault}."
+    if snapshot.shortfall:
+        yield f"The recording is short: {snapshot.shortfall}. Counts and totals are lower bounds."
     if manifest.ending == Ending.DISCONNECTED:
         yield "The connection broke before the stream's end. The recording goes on if its sender comes back."
     if snapshot.pruned.bytes:

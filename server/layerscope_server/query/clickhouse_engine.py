@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
+from layerscope_server.archive.index import ArchivedIndex
 from layerscope_server.archive.location import require_fleet_extra
-from layerscope_server.archive.reader import ArchivedIndex
 from layerscope_server.archive.storage import Storage
 from layerscope_server.errors import InputError
 from layerscope_server.query.engine import Extent

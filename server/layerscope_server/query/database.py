@@ -12,10 +12,11 @@ from typing import Any, TypeVar
 import duckdb
 
 from layerscope_server.archive.storage import in_parallel
-from layerscope_server.errors import InputError
+from layerscope_server.errors import UnreadableError
 from layerscope_server.query.engine import Extent
+from layerscope_server.sources.retrying import ask_again
 from layerscope_server.store.captures import Progress, no_progress
-from layerscope_server.store.snapshot import Index, LocalIndex
+from layerscope_server.store.snapshot import Index
 
 _File = TypeVar("_File", Path, Path | None)
 _MEGABYTES_A_CORE, _LEAST_MEGABYTES = 256, 1200  # past that, DuckDB spills to disk
@@ -117,10 +118,10 @@ class Database:
             is_about_a_file = bool(named) or isinstance(error, duckdb.IOException | duckdb.InvalidInputException)
             # Not every complaint names its file, and one about zeroed bytes can be of any kind.
             for index in {id(each): each for each in named or self._owners.values()}.values():
-                if (is_about_a_file or isinstance(index, LocalIndex)) and (found := index.unreadable(cause)):
-                    raise found from None
+                if index.mend():
+                    raise ask_again() from None
             if is_about_a_file:
-                raise InputError(f"cannot read the spans: {cause}") from None
+                raise UnreadableError(f"cannot read the spans: {cause}") from None
             raise
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from layerscope_server.errors import InputError
+from layerscope_server.errors import UnreadableError
 from layerscope_server.query.durations import BUCKET, Array, Durations, bucket_of, edges_of
 from layerscope_server.query.engine import Engine
 from layerscope_server.query.tally import Subject
@@ -96,5 +96,5 @@ def _settle(pool: Pool, unsettled: list[tuple[int, int, int]], durations: Array,
         shortest, longest = edges_of(bucket)
         inside = slice(durations.searchsorted(shortest), durations.searchsorted(longest, "right"))
         if counts[inside].sum() != expected[buckets.searchsorted(bucket)]:
-            raise InputError("the spans do not agree with their summaries: a file of spans is missing, or was changed")
+            raise UnreadableError("the spans do not agree with their summaries: a file of spans is missing or changed")
         pool.exact[rank] = int(durations[inside][np.argmax(counts[inside].cumsum() >= rank - below)])

@@ -2,17 +2,19 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, date
 from typing import Protocol
 
+from layerscope_server.archive.index import ArchivedIndex
 from layerscope_server.archive.inventory import Inventory
 from layerscope_server.archive.location import Location
 from layerscope_server.archive.opening import open_storage
-from layerscope_server.archive.reader import Archived, ArchivedIndex
+from layerscope_server.archive.reader import Archived
 from layerscope_server.errors import InputError
 from layerscope_server.logs import log
+from layerscope_server.sources.retrying import tries
 from layerscope_server.store.folder import Store
 from layerscope_server.store.manifest import Manifest
 from layerscope_server.store.recording import Recording
@@ -122,7 +124,10 @@ class Terms:
         """The oldest first. It lists only the wanted days, and reads one commit of each recording that ran on them."""
         inventory.check()
         dates = list(filter(self._allows_date, inventory.dates()))
-        entries = inventory.entries(inventory.pieces(dates), lambda name: self._allows(RECORDING, name))
+        entries, damaged = inventory.entries(inventory.pieces(dates), lambda name: self._allows(RECORDING, name))
+        if damaged and not entries:
+            raise damaged[0]
+        self._leave_out(damaged)
         others, location = self.patterns.keys() - {RECORDING}, inventory.storage.location
         if found := [entry for entry in entries if all(self._allows(key, value_of(entry, key)) for key in others)]:
             found.sort(key=lambda entry: entry.manifest.started_unix_ns)
@@ -140,8 +145,7 @@ class Terms:
                 found += [recording] * self.match(recording, manifest)
             except InputError as error:
                 damaged[recording] = error
-        for problem in damaged.values():
-            log.warning("%s", printable(f"A recording is left out, though it may match {self.text}: {problem}"))
+        self._leave_out(damaged.values())
         if found:
             return found
         hint = self._hint([_Stored(*pair) for pair in listed if pair[0] not in damaged])
@@ -149,6 +153,11 @@ class Terms:
             f"there is no file {self.text}, and no recording in {store.path} matches it{hint}; "
             "to select from an archive, give --from"
         )
+
+    def _leave_out(self, problems: Iterable[InputError]) -> None:
+        doubt = f", though it may match {self.text}" if self.text else ""
+        for line in filter(tries().is_news, (f"A recording is left out{doubt}: {problem}" for problem in problems)):
+            log.warning("%s", printable(line))
 
     def match(self, recording: Recording, manifest: Manifest) -> bool:
         return self.describe(_Stored(recording, manifest))

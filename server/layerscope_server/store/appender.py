@@ -83,6 +83,7 @@ class Appender:
             if self.size < confirmed:
                 raise CannotResumeError(f"this collector has {self.size} bytes of the {confirmed} that were confirmed")
             manifest.peer, manifest.ending, manifest.resumes = self.manifest.peer, None, manifest.resumes + 1
+            manifest.stream_bytes = None
             self.manifest, self._unsynced = manifest, recording.segments(*SUFFIXES[:2])
             self.save_manifest()
         self.sync()
@@ -129,7 +130,7 @@ class Appender:
     def finish(self, ending: Ending, fault: str | None = None) -> None:
         with self._lock:
             self._seal()
-            self.manifest.ending, self.manifest.fault = ending, fault
+            self.manifest.ending, self.manifest.fault, self.manifest.stream_bytes = ending, fault, self.size
             self.save_manifest()
 
     def close(self) -> None:

@@ -4,7 +4,6 @@ The indexer is imported late: with PyArrow it takes longer to load than most rep
 """
 
 import contextlib
-import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,8 +11,11 @@ from layerscope_server.errors import InputError
 from layerscope_server.fields import known_fields
 from layerscope_server.store import checksums
 from layerscope_server.store.files import read_json
-from layerscope_server.store.recording import SUMMARY, Part
+from layerscope_server.store.recording import CHECKPOINT, SUMMARY, Part, stand_ins
 from layerscope_server.timeline.summary import Summary
+
+_TABLES = "spans", "samples", "networks", "layers", "counters", "labels", "adoptions"
+_OF_THE_FIRST_RELEASE = SUMMARY, CHECKPOINT, *(f"{name}.parquet" for name in _TABLES)
 
 
 def has_file(part: Part, name: str) -> bool:
@@ -30,9 +32,9 @@ def sound_file(part: Part, name: str, worth_reading: Callable[[int], bool] = che
 
 def sound_folder(part: Part, worth_reading: Callable[[int], bool] = checksums.always) -> Path:
     listed = checksums.read(part.path)
-    names = os.listdir(part.path) if listed is None else listed or [checksums.NAME]
+    names = _OF_THE_FIRST_RELEASE if listed is None else listed or [checksums.NAME]
     damaged = (name for name in names if not checksums.is_sound(part.path / name, listed, worth_reading))
-    return _rebuilt(part, name) if (name := next(damaged, None)) else part.path
+    return _rebuilt(part, name) if (name := next(damaged, None)) else stand_ins.get(part.path, part.path)
 
 
 def summary_of(part: Part) -> Summary:

@@ -21,9 +21,10 @@ class Checksum(NamedTuple):
 
 def write(folder: Path) -> None:
     found = {}
-    for path in sorted(folder.iterdir()):
+    for path in sorted(folder.glob("[!.]*")):  # Another process may be writing the same, with its own draft.
         stat = path.stat()
-        found[path.name] = Checksum(stat.st_size, stat.st_mtime_ns, _crc32(path))
+        found[path.name] = Checksum(stat.st_size, stat.st_mtime_ns, crc32_of(path))
+    found.pop(NAME, None)
     write_json(folder / NAME, found, durably=False)
 
 
@@ -50,7 +51,7 @@ def is_sound(path: Path, listed: dict[str, Checksum] | None, worth_reading: Call
         if not (expected := listed.get(path.name)) or expected.size != stat.st_size:
             return False
         is_trusted = expected.modified_ns == stat.st_mtime_ns and not worth_reading(stat.st_size)
-        return is_trusted or expected.crc32 == _crc32(path)
+        return is_trusted or expected.crc32 == crc32_of(path)
     except FileNotFoundError:
         return False
 
@@ -60,7 +61,7 @@ def _ends_as_parquet(path: Path, size: int) -> bool:
         return os.pread(file.fileno(), len(_PARQUET_END), max(size - len(_PARQUET_END), 0)) == _PARQUET_END
 
 
-def _crc32(path: Path) -> int:
+def crc32_of(path: Path) -> int:
     crc = 0
     with path.open("rb", buffering=0) as file:
         while block := file.read(1 << 20):

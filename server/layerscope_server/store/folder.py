@@ -62,23 +62,21 @@ class Store:
     def listing(self) -> tuple[list[tuple[Recording, Manifest]], dict[Recording, InputError]]:
         """The recordings, newest first, and what is wrong with any that cannot be read."""
         found, damaged = [], {}
-        for recording in self.recordings():
+        for recording in self.everything():
             try:
                 found.append((recording, recording.manifest()))
             except FileNotFoundError:
-                continue  # removed just now
+                if _has_lost_its_manifest(recording):  # or else it was removed just now
+                    damaged[recording] = InputError(f"{recording.manifest_path} is missing")
             except InputError as error:
                 damaged[recording] = error
         return sorted(found, key=lambda pair: -pair[1].started_unix_ns), damaged
 
-    def without_a_manifest(self) -> dict[Recording, InputError]:
-        """Folders that have a capture and have lost their manifest. No listing has them, but they take up room."""
-        found = {}
-        for recording in (Recording(path.parent) for path in self._recordings.glob("*/capture")):
-            with contextlib.suppress(FileNotFoundError):
-                if not (recording.manifest_path.exists() or is_locked(recording.path)) and recording.segments():
-                    found[recording] = InputError(f"{recording.manifest_path} is missing")
-        return found
+    def everything(self) -> list[Recording]:
+        """The recordings, with those that have lost their manifest."""
+        self._check_format()
+        folders = sorted(map(Recording, self._recordings.glob("*/")), key=lambda recording: recording.id)
+        return [each for each in folders if each.manifest_path.exists() or _has_lost_its_manifest(each)]
 
     def find(self, name: str) -> Recording:
         """The recording with this id or prefix of one, or the latest."""
@@ -91,7 +89,7 @@ class Store:
             if not found:
                 raise InputError(f"there are no recordings in {self.path}; `layerscope demo` makes one")
             return found[0][0]
-        matches = [recording for recording in self.recordings() if name and recording.id.startswith(name)]
+        matches = [recording for recording in self.everything() if name and recording.id.startswith(name)]
         if not matches:
             raise InputError(f"no recording in {self.path} has an id that starts with {name!r}")
         if len(matches) > 1:
@@ -106,7 +104,16 @@ class Store:
                 raise InputError(f"{recording.id} is still being recorded")
         for recording in recordings:
             # The writer's lock too, or a sender could resume into a folder that is going.
-            with locked(recording.path, fcntl.LOCK_SH | fcntl.LOCK_NB), locked(recording.capture):
+            indexing = locked(recording.capture) if recording.capture.exists() else contextlib.nullcontext()
+            with locked(recording.path, fcntl.LOCK_SH | fcntl.LOCK_NB), indexing:
                 if may_go(recording):
                     recording.manifest_path.unlink(missing_ok=True)
                     shutil.rmtree(recording.path)
+
+
+def _has_lost_its_manifest(recording: Recording) -> bool:
+    """A folder that a writer is only now making has none either."""
+    with contextlib.suppress(FileNotFoundError):
+        has_content = any(recording.capture.glob("*")) or any(recording.index.glob("*"))
+        return has_content and not is_locked(recording.path) and not recording.manifest_path.exists()
+    return False

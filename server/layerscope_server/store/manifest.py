@@ -60,6 +60,15 @@ class Manifest:
     ending: str | None = None
     fault: str | None = None
     notes: list[str] = field(default_factory=list)
+    stream_bytes: int | None = None
+    """The stream's size when its writer finished, by which a lost end is noticed."""
+    folds_loads: bool = True
+    """False if the first release began it. A part that is made again must have the ids that it had."""
+
+    def shortfall(self, found_bytes: int) -> str | None:
+        if self.ending and self.stream_bytes and found_bytes < self.stream_bytes:
+            return f"the last {self.stream_bytes - found_bytes:,} of its {self.stream_bytes:,} bytes are missing"
+        return None
 
     @property
     def state(self) -> str:
@@ -96,7 +105,7 @@ class Manifest:
         saved = read_json(path)
         check_format(saved.get("format"), path)
         try:
-            return known_fields(cls, saved)
+            return known_fields(cls, {"folds_loads": False} | saved)
         except TypeError as error:
             raise InputError(f"{path} is damaged: {error}") from None
 

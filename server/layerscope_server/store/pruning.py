@@ -13,7 +13,9 @@ from layerscope_server.store.checking import sound_file
 from layerscope_server.store.files import is_locked, locked, sync
 from layerscope_server.store.folder import Store
 from layerscope_server.store.indexing import index_next
+from layerscope_server.store.making import resume_indexer
 from layerscope_server.store.manifest import OtherFormatError
+from layerscope_server.store.missing import lost_files
 from layerscope_server.store.recording import CHECKPOINT, OPEN, SUMMARY, Recording
 from layerscope_server.text import plural, size
 
@@ -45,13 +47,14 @@ def plan(store: Store, max_bytes: int | None, max_seconds: float | None, release
     A recording with a damaged manifest is treated like any other. One of a later format counts, but stays.
     """
     found, damaged = store.listing()
-    damaged |= store.without_a_manifest()
     live = {recording: manifest.ending is None for recording, manifest in found}
     sizes = {recording: recording.disk_size() for recording in (*live, *damaged)}
     live |= {r: is_locked(r.path) for r, error in damaged.items() if not isinstance(error, OtherFormatError)}
     limits = {recording: released(recording) for recording in live}
     segments = {recording: list(_segments(recording, live[recording], limits[recording])) for recording in live}
     may_go_whole = {recording for recording in live if not live[recording] and limits[recording] == math.inf}
+    for recording in filter(lost_files, may_go_whole):  # It may be impossible to cut, so it goes with its last segment.
+        segments[recording] = segments[recording][-1:]
     excess = 0 if max_bytes is None else sum(sizes.values()) - max_bytes
     oldest_kept = -1.0 if max_seconds is None else time.time() - max_seconds
     counts, freed = Counter[Recording](), Counter[Recording]()
@@ -78,7 +81,7 @@ def _segments(recording: Recording, live: bool, limit: float) -> Iterator[tuple[
                 written, found = max(written, stat.st_mtime), True
                 yield written, stat.st_size + (sum(file.stat().st_size for file in part.path.iterdir()) if part else 0)
         if not found and not live and limit == math.inf:
-            yield recording.manifest_path.stat().st_mtime, 0
+            yield (recording.manifest_path if recording.manifest_path.exists() else recording.path).stat().st_mtime, 0
 
 
 def carry_out(store: Store, cut: Cut, released: Released = everything) -> bool:
@@ -103,6 +106,7 @@ def _drop_first_segment(recording: Recording, limit: float) -> bool:
             return False
         for name in SUMMARY, CHECKPOINT:
             sound_file(parts[0], name)  # This is the last chance to rebuild them.
+        resume_indexer(parts[0])  # which rebuilds a damaged checkpoint that has no checksum
         for path in parts[0].path.iterdir():
             sync(path)
         base = parts[0].path.rename(recording.base_path(parts[0].end))

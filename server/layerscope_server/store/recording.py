@@ -27,6 +27,9 @@ CHECKPOINT, SUMMARY = "checkpoint.zst", "summary.json"
 _BASE = "pruned-"
 _LAYER_SUMMARY = re.compile(r"(\d{16})-(\d{16})\.v(\d+)\.zst")
 
+stand_ins: dict[Path, Path] = {}
+"""The folders that this process has rebuilt parts in, for a store that cannot be written."""
+
 
 class Part(NamedTuple):
     """The index of the stream from byte `start` up to `end`, with the definitions as they stood there."""
@@ -40,7 +43,8 @@ class Part(NamedTuple):
         return self.path.name.startswith(_BASE)
 
     def is_sound(self, name: str, worth_reading: Callable[[int], bool] = checksums.always) -> bool:
-        return checksums.is_sound(self.path / name, checksums.read(self.path), worth_reading)
+        listed = checksums.read(self.path)
+        return self.path not in stand_ins and checksums.is_sound(self.path / name, listed, worth_reading)
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +81,7 @@ class Recording:
 
     def segments(self, *suffixes: str) -> list[int]:
         """The offsets of the segments, or of those with one of `suffixes`."""
-        names = (_SEGMENT.fullmatch(name) for name in os.listdir(self.capture))
+        names = (_SEGMENT.fullmatch(name) for name in _names_in(self.capture))
         offsets, start = {int(name[1]) for name in names if name and name[2] in (suffixes or SUFFIXES)}, self.start
         return sorted(offset for offset in offsets if offset >= start)
 
@@ -122,6 +126,11 @@ class Recording:
             if name and int(name[3]) == LAYER_SUMMARY_VERSION:
                 found.setdefault(int(name[1]), []).append(int(name[2]))
         return found
+
+    def remove_layer_summaries(self, after: int) -> None:
+        for start, ends in self.layer_summaries().items():
+            for end in (end for end in ends if end > after):
+                self.layer_summary_path(start, end).unlink(missing_ok=True)
 
     def remove_outdated(self) -> None:
         """The derived files that nothing reads: of older versions, or of what was pruned. Hold the capture's lock."""

@@ -64,7 +64,6 @@ def stream_size(recording: Recording) -> int:
         return parts[-1].end if parts else recording.start
     with contextlib.suppress(FileNotFoundError):
         return tail[-1] + recording.segment_path(tail[-1], SEALED).stat().st_size
-    from layerscope_server.store.compression import zstd  # which a relay does not have
+    from layerscope_server.store.compression import size_inside  # A relay has no zstd.
 
-    with zstd.ZstdFile(recording.segment_path(tail[-1], COMPRESSED)) as file:
-        return tail[-1] + file.seek(0, os.SEEK_END)
+    return tail[-1] + size_inside(recording.segment_path(tail[-1], COMPRESSED))

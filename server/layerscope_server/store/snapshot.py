@@ -13,7 +13,9 @@ from layerscope_server.errors import InputError
 from layerscope_server.store.captures import Opener, Progress, no_progress, open_capture_file
 from layerscope_server.store.checking import has_file, sound_file, sound_folder, summary_of
 from layerscope_server.store.manifest import Ending, Manifest
+from layerscope_server.store.missing import lost_files
 from layerscope_server.store.recording import Part, Recording
+from layerscope_server.store.verifying import verify, verify_some
 from layerscope_server.timeline.summary import Summary
 
 _ALWAYS_CHECKED = 8 << 20
@@ -52,8 +54,8 @@ class Index(Protocol):
     def layer_summaries(self, part: int) -> Iterator[bytes]:
         """Those that may begin with this part, the longest first."""
 
-    def unreadable(self, cause: str) -> InputError | None:
-        """The error, if one of these files may be why an engine gave this complaint."""
+    def mend(self) -> bool:
+        """Search its files thoroughly. True if any was rebuilt. Raises `UnreadableError` for one that cannot be."""
 
 
 @dataclass
@@ -97,14 +99,13 @@ class LocalIndex:
     def _layer_summaries(self) -> dict[int, list[int]]:
         return self.recording.layer_summaries() if self.recording else {}
 
-    def unreadable(self, cause: str) -> InputError | None:
+    def mend(self) -> bool:
         if not self.recording:
-            return None
+            return False
         from layerscope_server.store.making import rebuild_what_cannot_be_read
 
-        if rebuild_what_cannot_be_read(list(filter(self._is_stored, self.parts))):
-            return InputError(f"the index of {self.recording.id} was damaged, and is now rebuilt: ask again")
-        return None
+        parts = list(filter(self._is_stored, self.parts))
+        return verify(parts) | rebuild_what_cannot_be_read(parts)
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,6 +135,10 @@ class Snapshot:
     @property
     def state(self) -> str:
         return self.manifest.state if self.stored else "file"
+
+    @property
+    def shortfall(self) -> str | None:
+        return self.manifest.shortfall(self.summary.bytes)
 
     @property
     def has_its_start(self) -> bool:
@@ -172,13 +177,21 @@ class Snapshot:
 
 @contextlib.contextmanager
 def open_snapshot(
-    source: Recording | Path, progress: Progress = no_progress, opener: Opener = open_capture_file
+    source: Recording | Path,
+    progress: Progress = no_progress,
+    opener: Opener = open_capture_file,
+    *,
+    verifying: bool = True,
 ) -> Iterator[Snapshot]:
-    """Whatever has no part yet is indexed here, into a temporary one. The store is only read."""
+    """Whatever has no part yet is indexed here, into a temporary one.
+
+    Without `verifying`, the caller has seen to the parts that have no checksums.
+    """
     with tempfile.TemporaryDirectory(prefix="layerscope-") as scratch:
         if isinstance(source, Path):
             yield _of_file(source, Path(scratch), progress, opener)
         else:
+            verify_some([source] if verifying else [])
             yield _of_recording(source, Path(scratch), progress)
 
 
@@ -200,6 +213,8 @@ def _of_recording(recording: Recording, scratch: Path, progress: Progress) -> Sn
     tail = recording.unindexed(parts)
     if parts and not tail:
         return _stored(recording, manifest, parts, summary_of(parts[-1]))
+    if not parts and (lost := lost_files(recording)):
+        raise InputError(lost)
     from layerscope_server.store.making import index_segments
 
     summary = index_segments(recording, parts, tail, scratch, progress).summary

@@ -178,6 +178,8 @@ class Definitions:
         self._labels, self._adoptions = dict(saved["labels"]), dict(saved["adoptions"])
         self._counters = dict(saved["counters"])
         self._entities.restore(saved["entities"])
-        if "reloads" in saved:  # The first release folded none.
+        if "reloads" in saved:
             self.reloads.restore(saved["reloads"])
+        else:  # The first release folded none, and the rest of its stream must keep to the same ids.
+            self.reloads.enabled = False
         return self

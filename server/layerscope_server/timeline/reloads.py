@@ -28,6 +28,7 @@ class Reloads:
 
     def __init__(self, entities: Entities) -> None:
         self._entities = entities
+        self.enabled = True
         self.firsts: dict[int, int] = {}
         """For each repeat that is remembered, the load that it is folded into."""
         self.layers: dict[int, int] = {}
@@ -39,10 +40,12 @@ class Reloads:
         self._by_identity: dict[bytes, int] = {}
 
     def declared(self, network: int) -> None:
-        self._unjudged[network] = None
+        if self.enabled:
+            self._unjudged[network] = None
 
     def unloaded(self, network: int) -> None:
-        self._unloaded.append(network)
+        if self.enabled:
+            self._unloaded.append(network)
 
     def fold(self, inferences: Columns, others: Columns) -> None:
         """Judge the networks that these spans are of, and give each repeat's spans the ids of its first load."""
@@ -155,6 +158,7 @@ class Reloads:
 
     def to_json(self) -> dict[str, Any]:
         return {
+            "enabled": self.enabled,
             "firsts": list(self.firsts.items()),
             "layers": list(self.layers.items()),
             "unjudged": list(self._unjudged),
@@ -163,6 +167,7 @@ class Reloads:
         }
 
     def restore(self, saved: dict[str, Any]) -> None:
+        self.enabled = saved.get("enabled", True)
         self.firsts, self.layers = dict(saved["firsts"]), dict(saved["layers"])
         self._unjudged, self._retired = dict.fromkeys(saved["unjudged"]), dict.fromkeys(saved["retired"])
         self._by_identity = {bytes.fromhex(identity): network for identity, network in saved["identities"]}

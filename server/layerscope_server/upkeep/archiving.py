@@ -6,8 +6,9 @@ import math
 import threading
 from collections.abc import Iterator, Sequence
 
+from layerscope_server.archive.index import ArchivedIndex
 from layerscope_server.archive.layout import Piece
-from layerscope_server.archive.reader import Archived, ArchivedIndex
+from layerscope_server.archive.reader import Archived
 from layerscope_server.archive.storage import Storage
 from layerscope_server.archive.writer import Archiver, Sent
 from layerscope_server.query import summarising

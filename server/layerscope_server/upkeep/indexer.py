@@ -21,6 +21,7 @@ from layerscope_server.store import pruning
 from layerscope_server.store.folder import Store
 from layerscope_server.store.indexing import compress_next, index_next, note_a_limit, recover
 from layerscope_server.store.recording import Recording
+from layerscope_server.store.verifying import verify_next
 from layerscope_server.timeline.summary import Summary
 from layerscope_server.upkeep.summaries import summarise_next
 
@@ -93,9 +94,11 @@ class Worker:
         return False
 
     def _summarise(self, recording: Recording) -> bool:
-        """An older recording's summaries can wait for the next collector, and must not hold up this one's exit."""
+        """An older recording's checksums and summaries can wait for the next collector, and must not hold up this
+        one's exit.
+        """
         wanted = self._listening or recording in self._noticed
-        return wanted and summarise_next(recording)
+        return wanted and (verify_next(recording) or summarise_next(recording))
 
     def _do_chores(self) -> None:
         now = time.monotonic()

@@ -2,6 +2,7 @@
 
 import itertools
 
+from layerscope_server.sources.retrying import searched_on_failure, with_another_try
 from layerscope_server.store.checking import summary_of
 from layerscope_server.store.files import locked, replacing
 from layerscope_server.store.recording import Part, Recording
@@ -25,7 +26,7 @@ def summarise_next(recording: Recording) -> bool:
         parts, live = recording.parts(), recording.manifest().ending is None
         if not parts or not (live or _is_large(recording, parts)):
             return False
-        return _save_next(recording, parts, live)
+        return with_another_try(lambda: _save_next(recording, parts, live))
 
 
 def _is_large(recording: Recording, parts: list[Part]) -> bool:
@@ -42,7 +43,7 @@ def _save_next(recording: Recording, parts: list[Part], live: bool) -> bool:
     from layerscope_server.query.layer_summary import merge
 
     snapshot = indexed_snapshot(recording, parts)
-    with open_engine() as database:
+    with searched_on_failure([snapshot]), open_engine() as database:
         database.read_files("definitions", database.definition_files("layers", [snapshot.index]), [0])
         if database.tuples("SELECT count(*) FROM definitions")[0][0] > _MOST_LAYERS:
             return False
