@@ -27,7 +27,7 @@ def test_the_main_pages(missing, store, tmp_path):
         check_overview(browser)
         check_other_pages(browser)
         browser.visit(f"{url}#/r/{slower}/compare?base={planted}")
-        assert "Slower: conv" in browser.texts(".prose")[0]
+        assert "conv (+49.8%)" in browser.texts(".prose")[0]
 
         browser.visit(f"{url}#/r/{planted}")
         browser.click('[data-key="Export…"]')

@@ -33,8 +33,8 @@ def click_the_slow_point(page):
 def test_the_list_is_searched_and_opened_from_the_keyboard(page, show, shown):
     show("")
     ids = column(page, "Recordings", "Id")
-    assert (ids[:2], len(ids)) == ([shown.slower, shown.planted], 10)
-    assert column(page, "Recordings", "Process")[0] == MARKUP
+    assert ids[-10:-8] == [shown.slower, shown.planted]  # Other tests add newer ones.
+    assert column(page, "Recordings", "Process")[-10] == MARKUP
     assert "1 incomplete inference" in column(page, "Recordings", "Loss")[ids.index(shown.lossy)]
     press(page, "/", *"plant", "Enter")
     assert (column(page, "Recordings", "Inferences"), page.url[-9:]) == (["80"], "/?q=plant")
@@ -131,7 +131,7 @@ def test_comparing(page, show, shown):
     show(f"r/{shown.slower}/compare")
     assert shown.slower not in column(page, "Choose the base", "Id")
     page.get_by_role("link", name="planted").click()
-    expect(page.get_by_role("region", name="Comparison")).to_contain_text("Slower: conv")
+    expect(page.get_by_role("region", name="Comparison")).to_contain_text("conv (+49.8%)")
     first = [column(page, "Layers", title)[0] for title in ("Layer", "Verdict", "Difference", "Change")]
     assert first == ["conv", "slower", "+50.0 µs", "+49.8%"]
     page.get_by_role("link", name="Swap").click()

@@ -60,7 +60,7 @@ class Comparison(NamedTuple):
 
 
 class Comparisons:
-    """It keeps the last few, as a page asks for one in parts, and the sides' runs, as Swap and a live side reuse them."""
+    """It keeps the last few, as a page asks for one in parts. It keeps their runs too, for Swap and a live side."""
 
     def __init__(self, recordings: OpenRecordings) -> None:
         self._open = recordings

@@ -31,7 +31,11 @@ export function changedCard(confidence) {
     ...changeColumns((row) => row, confidence, scale),
   ];
   const table = new Table(columns, { setting: "changed_sort", key: (row) => row.key, first: FIRST_ROWS });
-  const remark = h("span", { class: "muted" }, "A layer's time is its self time. Twins that changed together are one row.");
+  const remark = h(
+    "span",
+    { class: "muted" },
+    "A layer's time is its self time. Twins that changed together are one row.",
+  );
   const element = card("What changed", [remark], table.element);
   /** @param {Comparison} comparison @param {NetworkDiff} network @param {(change: Change) => boolean} fails */
   function show({ rows }, network, fails) {
@@ -62,7 +66,7 @@ export function editsCard() {
     { title: "Edit", value: (row) => row.edit },
     { title: "Op", kind: "brief", value: (row) => row.op, optional: true },
     { title: "Detail", value: detail, cell: (row) => h("span", { title: detail(row) }, detail(row)), optional: true },
-    numbers("Time", (row) => row.new_ns ?? row.base_ns, duration),
+    numbers("Self", (row) => row.new_ns ?? row.base_ns, duration),
   ];
   const key = (/** @type {Edit} */ row) => `${row.key} ${row.edit}`;
   const table = new Table(columns, { setting: "edit_sort", key, first: FIRST_ROWS });
@@ -81,7 +85,9 @@ export function editsCard() {
     const blocks = layers.filter((row) => row.kind === "replaced").length;
     const [before, after] = [plural(of("removed", true), "layer"), plural(of("added", true), "other")];
     const said = [
-      ["moved", "renamed", "added", "removed"].flatMap((edit) => (of(edit) ? `${count(of(edit))} ${edit}` : [])).join(", "),
+      ["moved", "renamed", "added", "removed"]
+        .flatMap((edit) => (of(edit) ? `${count(of(edit))} ${edit}` : []))
+        .join(", "),
       blocks > 0 && `${before} became ${after}, compared as ${plural(blocks, "block")}`,
     ];
     element.hidden = !edits.length;

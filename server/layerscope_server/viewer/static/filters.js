@@ -10,7 +10,9 @@ import { button, dialog } from "./widgets.js";
 
 /** @param {string[]} conditions */
 export const narrowTo = (conditions) =>
-  go(changed({ where: [...new Set(conditions)].join("\n"), number: null, from: null, to: null, span: null, part: null }));
+  go(
+    changed({ where: [...new Set(conditions)].join("\n"), number: null, from: null, to: null, span: null, part: null }),
+  );
 
 /** @param {string} label @param {string} placeholder @param {(text: string) => unknown} submit */
 function field(label, placeholder, submit) {

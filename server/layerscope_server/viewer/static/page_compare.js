@@ -37,7 +37,8 @@ export function comparePage(context) {
       patch(summary, h("p", { class: "summary" }, check, found.summary), h("p", { class: "muted" }, found.method));
       fill(networks, found.networks.length > 1 && networkTable(found, fails));
       patch(whole, ...(network ? about(network, confidence, fails) : []));
-      const cut = rows.length < total && notice("note", `Only ${count(rows.length)} of ${count(total)} rows are shown.`);
+      const cut =
+        rows.length < total && notice("note", `Only ${count(rows.length)} of ${count(total)} rows are shown.`);
       patch(notes, found.loss && notice("loss", found.loss), cut, ...found.notes.map((note) => notice("note", note)));
       cards.hidden = !network;
       if (!network) return;
