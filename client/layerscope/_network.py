@@ -159,6 +159,9 @@ class Network(_Timed):
             digest = f"{zlib.crc32(repr(find()).encode()):08x}"
             self._declarations.add_tag(self._definition, self._definition.guid, digest, PATH)
 
+    def _forget_origin(self) -> None:
+        self._told.discard(PATH)
+
     def _amend(self, layer: Layer, *, backend: str, shapes: str) -> None:
         """For what only running a layer shows."""
         self._declarations.add_tag(self._definition, layer._site.entity, backend, Known.BACKEND_ID)

@@ -116,19 +116,22 @@ def test_the_getter_that_some_releases_get_wrong_is_never_called(torch, model, f
     assert counts(finish()) == [("net", 2)]
 
 
-@pytest.mark.parametrize("change", ["compile", "compile a part", "quantise"])
+@pytest.mark.parametrize("change", ["compile", "compile a part", "quantise", "convert"])
 def test_a_model_that_is_changed_in_place_goes_on_as_another_network(torch, model, finish, change):
     x = torch.ones(2, 3)
     model(x), model(x)
     with warnings.catch_warnings(action="ignore"):
         if change == "quantise":
             torch.ao.quantization.quantize_dynamic(model, {torch.nn.Linear}, inplace=True)
+        elif change == "convert":
+            x = x.bfloat16()
+            model.to(torch.bfloat16)
         else:
             (model if change == "compile" else model[0]).compile(backend="eager")
         for _ in range(4):
             model(x)
     report = finish()
-    late = change != "compile"  # A change inside shows only once the call has begun.
+    late = change not in ("compile", "convert")  # A change inside shows only once the call has begun.
     assert counts(report) == [("net", 2 + late), ("net (changed)", 4 - late)]
     assert any("changed in place" in note for note in report["notes"])
 

@@ -56,6 +56,14 @@ def test_a_stamp_or_a_colour_on_every_line_changes_nothing(text, form, converted
 
 
 @each_format
+@pytest.mark.parametrize("days", [("Jan 31", "Feb  1"), ("Sat Dec 31", "Sun Jan 01")])
+def test_a_stamp_may_cross_the_end_of_a_month(text, days, converted):
+    lines = logged(text, "23:59:{time:02.0f} board app[812]: {line}")
+    dated = (f"{days[number > len(lines) // 4]} {line}" for number, line in enumerate(lines))
+    assert converted("".join(dated).encode()) == converted(text.encode())
+
+
+@each_format
 @pytest.mark.parametrize(
     ("form", "other"),
     [

@@ -7,7 +7,12 @@ from layerscope._sending.allowance import Allowance
 from layerscope._spans.declarations import Declarations, NetworkDefinition
 from layerscope_protocol.describing import DescriptionWriter
 from layerscope_protocol.labels import Known
-from layerscope_protocol.packing import END_OF_LIFE, LANE_NAMES, START_OF_LIFE
+from layerscope_protocol.packing import END_OF_LIFE, LANE_NAMES, NOTE, START_OF_LIFE
+
+_LIMIT_MET = (
+    "With this network the recording would have {}, which is the client's limit. "
+    "From here on, networks and layers that do not fit are not described, and their spans count as unknown."
+)
 
 
 @dataclass(slots=True)
@@ -28,6 +33,7 @@ class Describer:
         self._writer = DescriptionWriter(declarations.guids)
         self._revision = -1
         self.allowance = Allowance()
+        self._told_of_limit = False
         self._networks: dict[int, _NetworkProgress] = {}
         self._names_sent = self._failures_sent = self._lanes_sent = 0
 
@@ -37,7 +43,7 @@ class Describer:
     def begin(self) -> None:
         """Open the timeline. After this, `catch_up` describes everything anew."""
         self._writer.open_timeline()
-        self._revision = -1
+        self._revision, self._told_of_limit = -1, False
         self._networks = {guid: _NetworkProgress() for guid in self._networks}
         self._names_sent = self._failures_sent = self._lanes_sent = 0
 
@@ -77,15 +83,20 @@ class Describer:
         progress = self._networks.setdefault(network.guid, _NetworkProgress())
         # Taken first, as their layers have to be described before them.
         tags, connections = network.tags[progress.tags :], network.connections[progress.connections :]
-        layers = network.layers[progress.layers :]
+        layers, note = network.layers[progress.layers :], ""
         if not self.allowance.admits(network):
-            return
+            if self._told_of_limit:
+                return
+            self._told_of_limit = True
+            layers, tags, connections = [], [], []
+            note = _LIMIT_MET.format(self.allowance.limit_met)
         if not progress.announced:
             progress.announced = network.described = True
             writer.network(network.guid)
             writer.mark(network.guid, START_OF_LIFE, *network.loaded_at)
             writer.tag(network.guid, str(os.getpid()), Known.PROCESS_ID)
             writer.tag(network.guid, network.name, Known.NAME)
+        writer.tag(network.guid, note, NOTE)
         for layer in layers:
             writer.layer(network.guid, layer)
             progress.layers += 1

@@ -4,8 +4,6 @@ ONNX Runtime shows that graph only by saving it, and a session that saves keeps 
 So a session is made for that alone, and is gone before the application's own is made.
 """
 
-import contextlib
-import mmap
 import os
 import tempfile
 from collections import Counter
@@ -15,7 +13,7 @@ from typing import Any
 import onnxruntime
 
 from layerscope._network import Layer, Network
-from layerscope.onnxruntime._onnx_file import Data, FileNode, nodes_in, size_with_weights
+from layerscope.onnxruntime._onnx_file import FileNode, mapped, nodes_in, size_with_weights
 
 MOST_BYTES = 500_000_000
 """A larger model is loaded twice only on request."""
@@ -34,7 +32,7 @@ class Graph:
         self._paths: list[str] = []
         self._placed: set[Layer] = set()
         try:
-            with _mapped(model) as data:
+            with mapped(model) as data:
                 if not any_size and size_with_weights(data) > MOST_BYTES:
                     raise ValueError(f"it is over {MOST_BYTES // 10**6} MB. LAYERSCOPE_CONNECTIONS=1 lifts that limit")
                 originals = nodes_in(data)
@@ -66,17 +64,6 @@ class Graph:
         return (next(queues.get((node.name, node.op), iter(())), None) for node in self._nodes)
 
 
-@contextlib.contextmanager
-def _mapped(model: Any) -> Iterator[Data]:
-    if isinstance(model, bytes):
-        yield model
-        return
-    if not os.path.isfile(model):  # A pipe can be read only once.
-        raise ValueError("it is no plain file")
-    with open(model, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        yield data
-
-
 def _optimised(model: Any, theirs: Any, providers: Iterable[Any] | None) -> list[FileNode]:
     """Another provider may take minutes to compile, so the graph is then taken as all providers get it."""
     options, levels = onnxruntime.SessionOptions(), onnxruntime.GraphOptimizationLevel
@@ -91,7 +78,7 @@ def _optimised(model: Any, theirs: Any, providers: Iterable[Any] | None) -> list
     with tempfile.TemporaryDirectory(prefix="layerscope-") as folder:
         options.optimized_model_filepath = saved = os.path.join(folder, "graph.onnx")
         _Session(model, options, [_CPU], enable_fallback=0)
-        with _mapped(saved) as data:
+        with mapped(saved) as data:
             return nodes_in(data)
 
 

@@ -1,9 +1,12 @@
 """The nodes of an ONNX file. It steps over the weights, which a protobuf library would copy."""
 
 import ast
+import contextlib
 import mmap
+import os
+import zlib
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 # Field numbers, from onnx.proto.
 _GRAPH_OF_MODEL, _NODE_OF_GRAPH, _GRAPH_OF_ATTRIBUTE = 7, 1, 6
@@ -12,6 +15,7 @@ _WEIGHT_OF_GRAPH, _PLACE_OF_WEIGHT = 5, 13
 _KEY, _VALUE = 1, 2
 
 _VARINT, _DELIMITED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}
+_OF_A_WEIGHT, _OF_A_NODE = 1 << 10, 1 << 22  # bytes from each end
 _SCOPES = "pkg.torch.onnx.name_scopes"
 """Where PyTorch's newer exporter lists the modules around a node, and then the node itself."""
 
@@ -30,6 +34,17 @@ class FileNode(NamedTuple):
     """The path of the module that it came from, if the exporter stored one."""
 
 
+@contextlib.contextmanager
+def mapped(model: Any) -> Iterator[Data]:
+    if isinstance(model, bytes):
+        yield model
+        return
+    if not os.path.isfile(model):  # A pipe can be read only once.
+        raise ValueError("it is no plain file")
+    with open(model, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        yield data
+
+
 def nodes_in(data: Data) -> list[FileNode]:
     """In the file's order, with those of a subgraph ahead of the node that holds it."""
     return [node for graph in _graphs(data) for node in _nodes(data, graph)]
@@ -40,6 +55,16 @@ def size_with_weights(data: Data) -> int:
     weights = (weight for graph in _graphs(data) for weight in _each(data, graph, _WEIGHT_OF_GRAPH))
     places = (_entries(data, _each(data, weight, _PLACE_OF_WEIGHT)) for weight in weights)
     return len(data) + sum(int(place.get("length", 0)) for place in places)
+
+
+def graph_checksum(data: Data) -> int:
+    """Of every node, and of the ends of each weight, which have its name, type and shape."""
+    crc = 0
+    for number, (start, end) in (field for graph in _graphs(data) for field in _fields(data, graph)):
+        most = _OF_A_WEIGHT if number == _WEIGHT_OF_GRAPH else _OF_A_NODE
+        middle = min(start + most, end)
+        crc = zlib.crc32(data[start:middle] + data[max(middle, end - most) : end], crc)
+    return crc
 
 
 def _graphs(data: Data) -> list[_Stretch]:

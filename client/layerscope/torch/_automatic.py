@@ -13,6 +13,7 @@ from layerscope._log import Warnings
 from layerscope._shared_client import shared_client
 from layerscope.torch import _calls
 from layerscope.torch._calls import Instrumentation, instrument, models, requests
+from layerscope.torch._origin import origin_of
 from layerscope.torch._tree import type_name
 
 _MOST_NETWORKS = 256
@@ -33,7 +34,7 @@ class Automatic:
         self._made: list[Instrumentation] = []
         self._namesakes = Counter[str]()
         self._vacant: dict[str, list[Instrumentation]] = {}
-        """Those whose model has died, by its `repr`. The next model of that kind, such as `layers[:2]`, gets one."""
+        """Those whose model has died, by its origin. The next model of that kind, such as `layers[:2]`, gets one."""
         self._adopting = threading.RLock()
         self._outer = _calls.hand_over_to(self)
         for each in self._outer._made if isinstance(self._outer, Automatic) else ():
@@ -63,7 +64,7 @@ class Automatic:
             return None
 
     def _take_on(self, model: Any) -> Instrumentation:
-        vacant = self._vacant.setdefault(repr(model), [])
+        vacant = self._vacant.setdefault(origin_of(model, None), [])
         if vacant:
             (instrumentation := vacant.pop())._attach(model)
             return instrumentation

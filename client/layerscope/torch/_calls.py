@@ -25,6 +25,7 @@ from layerscope.torch._internals import (
     missing,
     swap_compiler_callback,
 )
+from layerscope.torch._origin import origin_of
 from layerscope.torch._requests import Requests
 from layerscope.torch._tree import (
     ModuleLayer,
@@ -32,9 +33,9 @@ from layerscope.torch._tree import (
     describe_first_call,
     encoders_of,
     note_if_hidden,
-    origin_of,
     type_name,
     uncompiled,
+    watch_dtype,
 )
 from layerscope.torch._work import Call
 
@@ -44,8 +45,8 @@ _OUTSIDE = (
 )
 
 _CHANGED = (
-    "The model was changed in place, as by compiling or quantising it, and its later calls are a network of their own. "
-    "The first of those may still be in this one."
+    "The model was changed in place, as by compiling, quantising or converting it to another type, and its later calls "
+    "are a network of their own. The first of those may still be in this one."
 )
 _MOST_CHANGES = 8  # Beyond that, new modules join the latest network.
 _SEARCH_SECONDS = 1.0
@@ -95,6 +96,8 @@ class Instrumentation:
         self._members = declare(model, self._network, self._depth, self._by_path)
         self._network._set_origin(lambda: origin_of(model, self._depth))
         self._encoders = encoders_of(model)
+        self._dtype_now = watch_dtype(model)
+        self._dtype = self._dtype_now()
         self._declared, self._has_changed = len(self._members), False
 
     def _attach(self, model: Any) -> None:
@@ -125,6 +128,7 @@ class Instrumentation:
         if member := self._members.get(key):
             self._look_at(member, module)
         has_changed = self._has_changed or len(self._members) < self._declared  # A module that dies leaves them.
+        has_changed |= self._dtype_now() not in (self._dtype, None)
         if has_changed and (model := self._model()) is not None and self._renewing.acquire(blocking=False):
             try:
                 self._changes += 1
@@ -132,6 +136,8 @@ class Instrumentation:
                     self._network._note(_CHANGED)
                     self._network.unload()
                     self._load(f"{self._name} (changed)")
+                elif self._changes <= _MOST_CHANGES:  # It has yet to run, so this is the model that the network is of.
+                    self._network._forget_origin()
                 self._declare(model)
                 if member := self._members.get(key):
                     self._look_at(member, module)

@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -66,11 +66,17 @@ def declare(model: Any, network: Network, depth: int | None, by_path: dict[str, 
     return members
 
 
-def origin_of(model: Any, depth: int | None) -> tuple[object, ...]:
-    """All that makes it this model, but for its weights' values."""
-    modules = [(path, type(each).__qualname__, each.extra_repr()) for path, each in model.named_modules()]
-    weights = [(each.shape, each.dtype, each.device) for each in model.parameters()]
-    return modules, weights, depth, torch.get_num_threads()
+def watch_dtype(model: Any) -> Callable[[], object]:
+    """Gives what finds the type of the first weight. A reference to the weight itself would stop `swap_tensors`."""
+    for module in model.modules():
+        for name in (name for name, weight in module._parameters.items() if weight is not None):
+            return functools.partial(_dtype_of, weakref.ref(module), name)
+    return lambda: None
+
+
+def _dtype_of(reference: "weakref.ref[Any]", name: str) -> object:
+    module = reference()
+    return None if module is None else getattr(module._parameters.get(name), "dtype", None)
 
 
 def encoders_of(model: Any) -> dict[int, str]:

@@ -11,6 +11,8 @@ BETWEEN = rf'(?:\s*+|[ \t]*+\n\s*+[^\n{{}}"]{{1,{_LONGEST_STAMP}}}+)'
 
 _COLOUR = re.compile(r"\x1b\[[0-?]{0,64}[ -/]{0,4}[@-~]")
 _NUMBER = re.compile(r" *\d+")
+_NAMES_IN_DATES = "Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec|Mon|Tue|Wed|Thu|Fri|Sat|Sun|AM|PM"
+_NAME_IN_A_DATE = re.compile(rf"\b(?:{_NAMES_IN_DATES})\b")
 _UP_TO_A_TIME = re.compile(r".*?\d:\d\d:\d\d")
 _BRIEF_LOGCAT = re.compile(r"[VDIWEF]/[^\n(]{1,64}\( *\d+\):")
 _LINES_TRIED = 3
@@ -58,4 +60,6 @@ def unstamped(prefix: str, chunks: Iterator[str]) -> Iterator[str]:
 
 
 def _shape(text: str) -> str:
-    return r" *+\d++".join(map(re.escape, _NUMBER.split(text)))
+    """Any number may stand for a number, and any name of a month or a day for one of those."""
+    stretches = (_NAME_IN_A_DATE.split(stretch) for stretch in _NUMBER.split(text))
+    return r" *+\d++".join(f"(?:{_NAMES_IN_DATES})".join(map(re.escape, words)) for words in stretches)
