@@ -9,9 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import layerscope
 from layerscope._sending import transports
 from layerscope_protocol import limits
 from layerscope_server.api import Views
+from tests import reports
 from tests.client.programs import chain, run_program
 from tests.client.recording import Recording
 from tests.program import ROOT
@@ -123,6 +125,16 @@ print(sys._is_gil_enabled(), client.stats().recorded, client.stats().sent)
     assert (done.stdout, done.stderr) == ("False 12000 12000\n", "")
     with Views(tmp_path / "a.bin") as views:
         assert views.spans.aggregate("count(*), count(DISTINCT id)").fetchall() == [(12000, 12000)]
+
+
+def test_the_report_names_the_limit_that_the_sender_met(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "LIMITS", limits.LIMITS._replace(entities=40))
+    with layerscope.connect(tmp_path / "a.bin") as client:
+        for number in range(9):
+            chain(client, layers=5, name=f"net {number}")[1]()
+    monkeypatch.undo()
+    [note] = [note for note in reports.of(tmp_path / "a.bin")["notes"] if "limit" in note]
+    assert note.startswith("net 6: With this network the recording would have more than 36 networks")
 
 
 def test_a_sender_learns_of_a_limit_and_repeated_loads_meet_none(client, monkeypatch, caplog):

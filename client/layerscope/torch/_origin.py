@@ -24,9 +24,8 @@ _MOST_VALUES, _MOST_ITEMS, _LONGEST_TEXT = 1024, 256, 200  # in one attribute, i
 
 def origin_of(model: Any, depth: int | None) -> str:
     digest = hashlib.sha256(repr((depth, torch.get_num_threads())).encode())
-    known: dict[
-        int, tuple[object, bytes]
-    ] = {}  # Many modules share one config. Holding a value keeps its id from reuse.
+    # Many modules share one config. A value is held so that no other gets its id.
+    known: dict[int, tuple[object, bytes]] = {}
     for path, module in model.named_modules():
         found: list[object] = [path, type(module).__qualname__]
         with contextlib.suppress(Exception):
@@ -77,9 +76,8 @@ def _look_at(value: Any) -> tuple[object, Iterable[object]]:
         return len(value), value
     if kind is types.FunctionType:
         code, cells = value.__code__, (cell.cell_contents for cell in value.__closure__ or ())
-        return (value.__qualname__, code.co_code, code.co_names), itertools.chain(
-            [code.co_consts, value.__defaults__], cells
-        )
+        held = itertools.chain([code.co_consts, value.__defaults__], cells)
+        return (value.__qualname__, code.co_code, code.co_names), held
     if kind is types.MethodType:
         return "method", [value.__func__]
     if kind is functools.partial:
