@@ -121,7 +121,7 @@ def test_a_slower_encoder_fails_the_check(tmp_path):
         generating(tmp_path / f"{took}.bin", [2] * 14, new=20, encode_ns=took) for took in (ENCODE_NS, 2 * ENCODE_NS)
     )
     summary = json.loads(run("diff", base, new, "--fail-above", 5, "--format", "json", status=1).stdout)["summary"]
-    assert summary.startswith("Slower by more than 5%: encoder of model, phase=encode (+100.0%)")
+    assert summary.endswith(", encoder of model, phase=encode (+100.0%).")
 
 
 def test_a_stray_call_of_a_module_does_not_keep_the_check_from_passing(tmp_path):

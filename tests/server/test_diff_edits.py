@@ -134,6 +134,7 @@ def test_recordings_made_apart_say_what_they_show_and_what_a_rerun_might(random)
     outlook = diff.networks[0].outlook
     assert outlook.rerun_low_percent < 0 < 32 < outlook.seen_low_percent < 33 < outlook.seen_high_percent < 34
     assert (outlook.slower_share, diff.outcome, diff.undecided) == (1, "undecided", [])
+    assert "These runs do show the whole inference (+3" in diff.summary
     assert "should settle it" in written(diff)
 
 

@@ -42,6 +42,9 @@ def judge(diff: Diff, compared: Sequence[Compared], *, relative: bool) -> None:
         outcome, diff.summary = Outcome.PASSED, f"Nothing is clearly slower{by}."
         if any(change.verdict == Verdict.SLOWER for network in diff.networks for change in network.changed) and not by:
             diff.summary = f"Nothing with {diff.min_share_percent:g}% of the time or more is clearly slower."
+    seen = [x.inference for x in diff.networks if x.outlook and x.outlook.seen_low_percent > limit]
+    if seen and not slower:
+        diff.summary += f" These runs do show {listed(diff, seen, figures=True)} slower{by}, but a rerun need not."
     if faster := [x for network in diff.networks for x in headline(network) if x.verdict == Verdict.FASTER]:
         diff.summary += f" Faster: {listed(diff, faster, figures=True)}."
     if diff.fail_above_percent is not None:

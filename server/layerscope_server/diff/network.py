@@ -18,6 +18,7 @@ from layerscope_server.query.estimates import FEWEST, FEWEST_RELATIVE, Interval,
 
 _WIDEST_LOG = 50  # keeps a hopeless interval finite, for JSON
 _ON_THEIR_OWN = Kind.INFERENCE, Kind.EDITS
+_MOST = 0.5
 _LEAST_DRIFT, _STRETCHES = 0.03, 5
 """For a guess at a rerun: runs are taken to differ as the fifths of one run do, and by at least this."""
 
@@ -42,9 +43,10 @@ class Compared:
             lines = [line for line in self.lines if line.change.kind in kinds and _is_testable(line)]
             if rows := [line.estimates for line in lines]:
                 find = estimates.paired_intervals if self.paired else estimates.intervals
-                together = find(rows, wholes if kinds[0] in _ON_THEIR_OWN else tests)
-                for line, interval, own in zip(lines, together, find(rows, 1), strict=True):
-                    _set(line.change, interval)
+                for line, among_all, own in zip(lines, find(rows, tests), find(rows, wholes), strict=True):
+                    # A block with most of the time says much the same as the whole, and so is no further test.
+                    is_most = line.change.kind == Kind.BLOCK and line.change.share > _MOST
+                    _set(line.change, own if is_most or line.change.kind in _ON_THEIR_OWN else among_all)
                     alone[id(line.change)] = _percent(own.log - own.margin)
         for change, (before, after), _ in self.lines:
             change.base_ns, change.new_ns = typical_ns(before), typical_ns(after)
