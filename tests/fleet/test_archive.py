@@ -22,6 +22,7 @@ from layerscope_server.errors import InputError
 from layerscope_server.sources.opening import open_stream
 from layerscope_server.store import pruning
 from layerscope_server.store.appender import Appender
+from layerscope_server.store.compression import zstd
 from layerscope_server.store.folder import Store
 from layerscope_server.store.manifest import Ending, Manifest
 from tests import reports
@@ -49,7 +50,7 @@ def test_the_layout_is_as_documented(store, folder):
     assert storage(folder).get(f"v1/spans/{second}.parquet").startswith(b"PAR1")
     assert storage(folder).get(f"v1/captures/{second}.bin.zst").startswith(b"\x28\xb5\x2f\xfd")
     saved = json.loads(storage(folder).get(commit))
-    assert list(saved) == ["format", "manifest", "before", "summary", "definitions"]
+    assert list(saved) == ["format", "manifest", "before", "summary", "definitions", "checksums"]
     assert storage(folder).get(f"v1/layers/date=2026-03-01/{recording}/{saved['definitions']['layers']}.parquet")
 
 
@@ -198,11 +199,11 @@ def test_an_import_waits_until_it_is_whole_and_takes_its_original(store, folder)
     appender = begin(store, peer="profile.json")
     appender.append(THREE[0])
     assert archive(store, folder) == 0
-    (appender.recording.path / "original.zst").write_bytes(b"original")
+    (appender.recording.path / "original.zst").write_bytes(original := zstd.compress(b"original"))
     appender.finish(Ending.IMPORTED)
     assert archive(store, folder) == 1
     [key] = [key for key in storage(folder).keys("v1/captures/") if key.endswith("/original.zst")]
-    assert storage(folder).get(key) == b"original"
+    assert storage(folder).get(key) == original
 
 
 def test_a_later_format_and_damage_are_refused(store, folder, tmp_path):

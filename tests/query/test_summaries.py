@@ -13,7 +13,7 @@ from layerscope_server.errors import InputError
 from layerscope_server.query import durations
 from layerscope_server.query.database import open_database
 from layerscope_server.query.percentiles import APPROXIMATE
-from layerscope_server.store import pruning
+from layerscope_server.store import checksums, pruning
 from layerscope_server.store import recording as layout
 from layerscope_server.store.manifest import Ending
 from layerscope_server.upkeep import archiving, summaries
@@ -81,7 +81,7 @@ def test_which_percentiles_are_the_default(store):
     assert APPROXIMATE in run("report", "--percentiles", "approximate", "--store", store.path).stdout
     path = recording.parts()[-1].path / "summary.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"spans": 5_000_000}))
-    (path.parent / "checksums.json").unlink()
+    checksums.write(path.parent)
     assert APPROXIMATE in run("report", "--store", store.path).stdout
     assert report("--store", store.path)["percentiles"] == "exact"
     assert APPROXIMATE not in run("report", "--format", "csv", "--store", store.path).stderr
