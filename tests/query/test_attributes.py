@@ -12,7 +12,6 @@ import pytest
 
 from layerscope_protocol.framing import Framer, PacketType, frame
 from layerscope_server.api import Views
-from layerscope_server.errors import InputError
 from layerscope_server.query.conditions import Condition
 from layerscope_server.query.measuring import selected_frames
 from layerscope_server.query.splitting import pieces_of
@@ -190,9 +189,9 @@ def test_a_slip_is_named(service, arguments, cause):
 
 def test_a_missing_file_of_attributes_is_not_taken_for_none(service, store):
     recording = record(store, [service.read_bytes()])
+    whole = reports.of(recording, where=where("tokens>1"))
     next(recording.index.glob("*/attributes.parquet")).unlink()
-    with pytest.raises(InputError, match=r"it has 0 of 280 attributes; move .* aside"):
-        reports.of(recording, where=where("tokens>1"))
+    assert reports.of(recording, where=where("tokens>1")) == whole
 
 
 @pytest.mark.parametrize(

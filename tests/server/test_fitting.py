@@ -1,5 +1,7 @@
 """What an answer shows where it has little room, or little to show."""
 
+from pathlib import Path
+
 import pytest
 
 from tests import planted, trees
@@ -14,8 +16,9 @@ def lines_of(*arguments):
 
 
 @pytest.mark.parametrize("count", [2, 4])
-def test_each_of_a_few_networks_has_its_figures_and_its_top_rows(tmp_path, count):
-    with planted.connect(path := tmp_path / "run.bin") as client:
+def test_each_of_a_few_networks_has_its_figures_and_its_top_rows(tmp_path, monkeypatch, count):
+    monkeypatch.chdir(tmp_path)  # A long path would take further lines.
+    with planted.connect(path := Path("run.bin")) as client:
         for number in range(count):
             model = Generator(client, f"model{number}")
             layers = [model.network.layer(f"top{number}.part_{part}.{part}") for part in "abcdefghijklmnopqrstuvwxyz"]
