@@ -66,6 +66,14 @@ def test_a_model_is_what_it_is_at_its_first_call(torch, holding, client, finish)
     assert counts(finish()) == [2, 1]
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_scripted_models_differ_by_their_weights(torch, client, finish):
+    for width in 2, 4, 2:
+        with layerscope.torch.instrument(model := torch.jit.script(torch.nn.Linear(3, width)), client=client):
+            model(torch.ones(3))
+    assert counts(finish()) == [2, 1]
+
+
 def test_a_dead_models_network_goes_only_to_the_same_model(torch, client, finish):
     from layerscope.torch._automatic import Automatic
 

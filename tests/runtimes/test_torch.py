@@ -86,7 +86,7 @@ def test_removing_it_leaves_no_trace(torch, small, instrument, finish):
     assert torch.nn.Module.__call__ is call
     report = finish()
     assert [network["inferences"]["count"] for network in report["networks"]] == [1]
-    assert layer_counts(report) == [[0] * 5, [1] * 5]
+    assert layer_counts(report) == [[1] * 5]
 
 
 def test_it_does_not_keep_the_model_alive(torch, instrument):

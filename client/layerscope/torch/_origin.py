@@ -29,7 +29,9 @@ def origin_of(model: Any, depth: int | None) -> str:
     for path, module in model.named_modules():
         found: list[object] = [path, type(module).__qualname__]
         with contextlib.suppress(Exception):
-            found += module.extra_repr(), isinstance(module, torch.jit.ScriptModule) and module.original_name
+            if isinstance(module, torch.jit.ScriptModule):  # Its weights are not among its attributes.
+                found += module.original_name, _flattened(list(module.parameters(recurse=False)))
+            found.append(module.extra_repr())
         for name, value in list(vars(module).items()):
             if name in _OF_EVERY_MODULE or name in _OF_THE_CHECKPOINT:
                 continue

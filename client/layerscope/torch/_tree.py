@@ -1,5 +1,6 @@
 """A model's modules as the layers of a network, and what a report must say about them."""
 
+import contextlib
 import functools
 import weakref
 from collections import deque
@@ -68,15 +69,19 @@ def declare(model: Any, network: Network, depth: int | None, by_path: dict[str, 
 
 def watch_dtype(model: Any) -> Callable[[], object]:
     """Gives what finds the type of the first weight. A reference to the weight itself would stop `swap_tensors`."""
-    for module in model.modules():
-        for name in (name for name, weight in module._parameters.items() if weight is not None):
-            return functools.partial(_dtype_of, weakref.ref(module), name)
+    with contextlib.suppress(Exception):
+        for module in model.modules():
+            for name, _ in module.named_parameters(recurse=False):
+                return functools.partial(_dtype_of, weakref.ref(module), name)
     return lambda: None
 
 
 def _dtype_of(reference: "weakref.ref[Any]", name: str) -> object:
-    module = reference()
-    return None if module is None else getattr(module._parameters.get(name), "dtype", None)
+    try:
+        module: Any = reference()
+        return module._parameters[name].dtype
+    except Exception:  # It has gone, or refuses the question.
+        return None
 
 
 def encoders_of(model: Any) -> dict[int, str]:
