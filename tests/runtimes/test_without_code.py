@@ -185,10 +185,12 @@ for _ in range(60):
 
 def test_auto_can_meet_its_first_model_under_pytorchs_own_profiler(torch, tmp_path):
     source = """
-import torch
+import sys, torch
 model = torch.nn.Sequential(torch.nn.Linear(3, 3))
 with torch.profiler.profile(with_stack=True) as profile:
+    before = set(sys.modules)
     model(torch.ones(3))
+    assert set(sys.modules) == before, "an import can corrupt the profile"
 assert any("nn.Module: Linear" in event.name for event in profile.events())
 """
     assert reports.layers(auto(tmp_path, sys.executable, "-c", source)[1], "count") == {"Sequential": 1, "0": 1}

@@ -25,12 +25,17 @@ swap_compiler_callback = _part("_C._dynamo.eval_frame.set_eval_frame")
 _is_compiling, _is_tracing = _part("compiler.is_compiling"), _part("jit.is_tracing")
 _backward_pass = _part("_C._current_graph_task_id")
 _part("nn.Module._compiled_call_impl")
+_OF_AN_EXPORT = "torch.onnx._internal.exporter._flags", "torch.onnx._globals"
 
 
 def is_no_real_call() -> bool:
     """Whether a model is being traced or exported, or checkpointing is calling its modules again."""
     exporter, tracer = sys.modules.get("torch.onnx"), sys.modules.get("torch.fx._symbolic_trace")
-    is_exported = getattr(exporter, "is_in_onnx_export", bool)() or getattr(tracer, "_is_fx_tracing_flag", False)
+    # Asking imports the exporter's flags, and an import under `torch.profiler` corrupts that profile. An export in
+    # any release has loaded one of these modules, or else left the tracer on.
+    may_export = exporter and any(name in sys.modules for name in _OF_AN_EXPORT)
+    is_exported = may_export and getattr(exporter, "is_in_onnx_export", bool)()
+    is_exported = is_exported or getattr(tracer, "_is_fx_tracing_flag", False)
     return bool(_is_compiling() or _is_tracing() or _backward_pass() != -1 or is_exported)
 
 
