@@ -71,7 +71,7 @@ def test_diff_takes_two_selections(store, folder, monkeypatch):
     monkeypatch.setattr(diffing, "MOST_RUNS", 2)
     found = Terms.parse("date=2026-03-02").in_archive(parse_location(folder))
     runs = [summarised(source, warmup=0) for source in diffing.sample_of(found)]
-    assert (len(found), [each.networks[0].inference.inferences for each in runs]) == (6, [20, 20])
+    assert (len(found), [len(each.networks[0].durations) for each in runs]) == (6, [20, 20])
 
 
 def test_csv(releases):

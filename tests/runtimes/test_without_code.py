@@ -49,7 +49,7 @@ def test_run_chooses_the_sizes_that_a_model_leaves_open(graphs, client, tmp_path
     kind, name = tensor.split()
     (path := tmp_path / "model.onnx").write_bytes(graphs.build(f"g ({tensor}) => ({kind} y) {{ y = Neg({name}) }}"))
     said = []
-    [made] = Model(path, [], 1, 0, 1, client).make_inputs({}, {}, {}, said.append).values()
+    [made] = Model(path, [], 1, 1, client).make_inputs({}, {}, {}, said.append).values()
     assert "x".join(map(str, made.shape)) == shape
     assert shape.split("x")[1] in said[0]
 
