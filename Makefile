@@ -12,12 +12,12 @@ demo: setup
 # Most tests wait on sockets and processes, so more run side by side than a small machine has cores.
 test: setup
 	@$(BIN)/python -m compileall -q protocol client server
-	$(BIN)/pytest --numprocesses 3 --dist worksteal --ignore tests/integration --ignore tests/fleet $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist worksteal --ignore tests/integration --ignore tests/fleet --ignore tests/viewer $(ARGS)
 
-# The installed program against the real Arm NN, an object store and ClickHouse.
+# The installed program against the real Arm NN, an object store, ClickHouse and browsers.
 test-integration: setup
 	@$(BIN)/python -m compileall -q protocol client server
-	$(BIN)/pytest --numprocesses 3 --dist worksteal tests/integration tests/fleet $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist worksteal tests/integration tests/fleet tests/viewer $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
