@@ -47,7 +47,9 @@ def main():
             if loaded != str(kernel):
                 sys.exit(f"{loaded} is loaded in place of the sanitized kernel")
         # Only output of Python's is captured: a sanitizer's report ends the process before pytest can show it.
-        tests = ["tests/client", "tests/server", "--capture=sys", "-k", "compiled or equal or test_kernel"]
+        # A greenlet's switch copies the stack, which AddressSanitizer takes for a fault.
+        chosen = "(compiled or equal or test_kernel) and not gevent"
+        tests = ["tests/client", "tests/server", "--capture=sys", "-k", chosen]
         return subprocess.run(
             [sys.executable, "-m", "pytest", *tests, *sys.argv[1:]], env=environment, cwd=ROOT
         ).returncode

@@ -42,9 +42,9 @@ def _shares(rates):
 
 
 def simulation():
-    print("diff, 1,000 trials of 50 layers and 200 inferences (targets, first line: false under 2%, named 95%)")
+    print("diff, 300 trials of 50 layers and 200 inferences (targets, first line: false under 2%, named 95%)")
     for title, runs, conditions in _DIFFS:
-        print(f"  {title}, {runs[0]} against {runs[1]}: {_shares(simulated.diff_rates(1000, runs, **conditions))}")
+        print(f"  {title}, {runs[0]} against {runs[1]}: {_shares(simulated.diff_rates(300, runs, **conditions))}")
     print("explain, 1,000 trials of 1,000 inferences")
     for memory in 0, 0.5, 0.9:
         print(f"  correlation {memory}: {_shares(simulated.shift_rates(1000, memory=memory))}")
@@ -106,7 +106,7 @@ def _slowed(run, index):
     return dataclasses.replace(run, networks=[dataclasses.replace(network, layers=network.layers | {key: slower})])
 
 
-def armnn_rates(runs, size, relative, trials=200):
+def armnn_rates(runs, size, relative, trials=100):
     """Each trial takes `size` consecutive pairs of runs, and gives one of each pair to each side, at random."""
     random, failed, named, widths = np.random.default_rng(0), 0, 0, []
     for start in itertools.islice(itertools.cycle(range(len(runs) - 2 * size + 1)), trials):

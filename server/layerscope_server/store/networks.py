@@ -39,7 +39,8 @@ def _in_the_table(path: Path) -> list[str | None]:
     import pyarrow.parquet as pq
 
     with path.open("rb") as file:
-        return list(pq.ParquetFile(file).read(["name"], use_threads=False)["name"].to_pylist())
+        # Reading ahead takes one of Arrow's threads, which aborts the process if it still holds the file at exit.
+        return list(pq.ParquetFile(file, pre_buffer=False).read(["name"], use_threads=False)["name"].to_pylist())
 
 
 def _in_the_opening(recording: Recording) -> list[str | None]:
