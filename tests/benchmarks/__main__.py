@@ -3,7 +3,18 @@
 import importlib
 import sys
 
-ALL = ("collector", "client", "runtimes", "attributes", "answers", "exports", "viewer", "summaries", "fleet")
+ALL = (
+    "collector",
+    "client",
+    "runtimes",
+    "attributes",
+    "answers",
+    "exports",
+    "viewer",
+    "summaries",
+    "definitions",
+    "fleet",
+)
 
 for name in sys.argv[1:2] or ALL:
     importlib.import_module(f"tests.benchmarks.{name}").main(*sys.argv[2:])

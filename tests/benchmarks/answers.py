@@ -50,7 +50,7 @@ def simulation():
         print(f"  correlation {memory}: {_shares(simulated.shift_rates(1000, memory=memory))}")
 
 
-def _measured(*arguments):
+def measured(*arguments):
     """Seconds on the wall, seconds of CPU, and megabytes at the peak."""
     start = time.perf_counter()
     command = [program.LAYERSCOPE, *map(str, arguments)]
@@ -68,7 +68,7 @@ def scale(folder):
         print("10 M spans a recording, best of three (targets 3 s and 1,000 MB; report is the peer)")
         peer = None
         for command in ["report", new], ["diff", base, new], ["explain", new]:
-            wall, cpu, memory = min(_measured(*command, "--store", server.store) for _ in range(3))
+            wall, cpu, memory = min(measured(*command, "--store", server.store) for _ in range(3))
             peer = peer or wall
             print(
                 f"  {command[0]}: {wall:.2f} s, {wall / peer:.1f} times the peer; {cpu:.2f} s of CPU, {memory:.0f} MB"
