@@ -1,4 +1,4 @@
-"""Streams that declare nearly as much as they may. The peer is the first, whose repeated loads fold into one network."""
+"""Streams that declare nearly as much as they may. The peer is the first, whose loads fold into one network."""
 
 import tempfile
 from pathlib import Path
