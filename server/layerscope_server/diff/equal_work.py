@@ -28,7 +28,7 @@ class Levelled(NamedTuple):
 
 def equalised(sides: list[list[NetworkRun]], fewest: int) -> Levelled:
     """Keeps the same mix of inputs on both sides, and scales each inference to the usual input."""
-    if not all(run.inputs and len(run.numbers) for side in sides for run in side):
+    if not all(sides) or not all(run.inputs and len(run.numbers) for side in sides for run in side):
         return Levelled(sides)
     base_shapes, new_shapes = (_mix([run.inputs.first_shapes for run in side if run.inputs]) for side in sides)
     if len(base_shapes) == len(new_shapes) == 1 and base_shapes != new_shapes:
