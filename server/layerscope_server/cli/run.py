@@ -3,7 +3,7 @@
 import functools
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -122,8 +122,6 @@ def _refuse(names: Sequence[str], why: str) -> None:
 
 
 def _report(asked: _Asked) -> None:
-    import dataclasses
-
     import layerscope
     from layerscope_server.onnx_model import MOST_PROFILED, Model
     from layerscope_server.store.importing import import_capture
@@ -146,7 +144,7 @@ def _report(asked: _Asked) -> None:
         recording = import_capture(asked.store, capture, made_here=model.name)
     summarise(recording)
     with opened([recording]) as snapshots:
-        write_reports([snapshots], dataclasses.replace(asked.flags, warmup=warmup), asked.format_, asked.output)
+        write_reports([snapshots], replace(asked.flags, warmup=warmup), asked.format_, asked.output)
     say(f"See it again with: layerscope report {recording.id} --warmup {warmup}")
 
 

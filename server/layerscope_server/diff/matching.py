@@ -62,6 +62,23 @@ class _Pairs:
             for pair in zip(*group, strict=False):
                 self.add(*pair)
 
+    def spread(
+        self,
+        seeds: Iterable[tuple[int, int]],
+        key: Callable[[int, int], Hashable],
+        neighbours: Sequence[Sequence[tuple[list[int], ...]]],
+    ) -> None:
+        """Pair the seeds, then outwards from them, wherever a neighbour leaves no choice."""
+        queue = deque(seeds)
+        for pair in queue:
+            self.add(*pair)
+        while queue:
+            ours, theirs = queue.popleft()
+            for among in zip(neighbours[0][ours], neighbours[1][theirs], strict=True):
+                for pair in _certain(self.alike(key, among)):
+                    self.add(*pair)
+                    queue.append(pair)
+
 
 def match_layers(left: Sequence[Node], right: Sequence[Node]) -> dict[int, int]:
     """Partners have the same name, and the same operator if both have one. Among those, their neighbours decide."""
@@ -78,27 +95,15 @@ def match_layers(left: Sequence[Node], right: Sequence[Node]) -> dict[int, int]:
     def place(side: int, index: int) -> Hashable:
         return kind(side, index), *(frozenset(kind(side, i) for i in near) for near in neighbours[side][index])
 
-    def spread(seeds: Iterable[tuple[int, int]]) -> None:
-        """Pair the seeds, then outwards from them, wherever a neighbour leaves no choice."""
-        queue = deque(seeds)
-        for pair in queue:
-            pairs.add(*pair)
-        while queue:
-            ours, theirs = queue.popleft()
-            for among in zip(neighbours[0][ours], neighbours[1][theirs], strict=True):
-                for pair in _certain(pairs.alike(kind, among)):
-                    pairs.add(*pair)
-                    queue.append(pair)
-
-    spread(_certain(pairs.alike(kind)))
-    spread(_certain(pairs.alike(place)))
+    pairs.spread(_certain(pairs.alike(kind)), kind, neighbours)
+    pairs.spread(_certain(pairs.alike(place)), kind, neighbours)
     for key in place, kind:
         for group in pairs.alike(key):
             ours, theirs = map(deque, group)
             while ours and theirs:
                 still = pairs.free(([ours[0]], [theirs[0]]))
                 if all(still):
-                    spread([(ours.popleft(), theirs.popleft())])
+                    pairs.spread([(ours.popleft(), theirs.popleft())], kind, neighbours)
                 else:
                     (theirs if still[0] else ours).popleft()
     return pairs.found
@@ -123,21 +128,12 @@ def match_across(
 
         return key
 
-    def spread(key: Callable[[int, int], Hashable]) -> None:
-        queue = deque(pairs.found.items())
-        while queue:
-            ours, theirs = queue.popleft()
-            for among in zip(neighbours[0][ours], neighbours[1][theirs], strict=True):
-                for pair in _certain(pairs.alike(key, among)):
-                    pairs.add(*pair)
-                    queue.append(pair)
-
     for shapes in True, False:
         in_a_block = key_of(shapes=shapes, block=True)
         for i, j in _certain(pairs.alike(in_a_block)):
             if left[i].op and (places[0].get(i, ())[1:] or (shapes and left[i].shapes)):
                 pairs.add(i, j)
-        spread(key_of(shapes=shapes, block=False))
+        pairs.spread(pairs.found.items(), key_of(shapes=shapes, block=False), neighbours)
     return pairs.found
 
 
