@@ -10,9 +10,10 @@ from typing import Protocol
 from layerscope._profiler.profiler import Profiler, register_beneath, unregister
 from layerscope._spans.declarations import NO_SLOT, Declarations, text_of
 from layerscope._spans.kernel import Queue, Site, Span
+from layerscope_protocol.costs.cost import COUNTS, LARGEST, UNKNOWN, Cost, encode_facts
 from layerscope_protocol.labels import UNNAMED, Further, Known
 from layerscope_protocol.layers import LayerDefinition
-from layerscope_protocol.packing import NOTE, PATH
+from layerscope_protocol.packing import FACTS, NOTE, PATH
 from layerscope_protocol.span_records import EXECUTION, INFERENCE, LOAD
 
 Attributes = Mapping[str, str | int | float | bool | None]
@@ -98,9 +99,23 @@ class Network(_Timed):
         op: str | None = None,
         shapes: object = None,
         parent: Layer | None = None,
+        flops: float | None = None,
+        bytes: float | None = None,
+        activation_bytes: float | None = None,
+        parameters: float | None = None,
+        weight_bytes: float | None = None,
+        dtype: object = None,
     ) -> Layer:
-        """Declare a layer. `inputs` feed it, `parent` contains it, and `shapes` is shown as its `str`."""
-        return self._add(name, inputs, backend, op, shapes, parent, boundary=False)
+        """Declare a layer. `inputs` feed it, `parent` contains it, and `shapes` is shown as its `str`.
+
+        The rest is what one run of it costs, without the layers inside it. A run can differ, by giving `flops`,
+        `bytes` or `activation_bytes` as attributes.
+        """
+        counts = map(_count, COUNTS, (flops, bytes, activation_bytes, None, parameters, weight_bytes))
+        cost = Cost._make([*counts, text_of(dtype) or None, None])
+        layer = self._add(name, inputs, backend, op, shapes, parent, boundary=False)
+        self._add_cost(layer, cost)
+        return layer
 
     def input(self, name: str | None = None, *, backend: str | None = None, shapes: object = None) -> Layer:
         """Declare an input layer as Arm NN does, with a new workload for each inference."""
@@ -149,6 +164,16 @@ class Network(_Timed):
         if text not in self._told:
             self._told.add(text)
             self._declarations.add_tag(self._definition, self._definition.guid, text, NOTE)
+
+    def _tell(self, facts: Mapping[str, object]) -> None:
+        """About what it runs on, as values that JSON can hold. A later value of a key replaces an earlier one."""
+        if (text := encode_facts(facts)) not in self._told:
+            self._told.add(text)
+            self._declarations.add_tag(self._definition, self._definition.guid, text, FACTS)
+
+    def _add_cost(self, layer: Layer, cost: Cost) -> None:
+        if cost != UNKNOWN:
+            self._declarations.add_tag(self._definition, layer._site.entity, cost.encode(), FACTS)
 
     def _set_origin(self, find: Callable[[], object]) -> None:
         """What is the same for each load of this model, and for no other. Without it, a collector compares layers."""
@@ -220,3 +245,13 @@ class Network(_Timed):
         if layer._site.queue is not self._queue or layer._site.network != self._definition.guid:
             raise ValueError(f"the {role} {layer!r} is not a layer of {self!r}")
         return layer._site.entity
+
+
+def _count(name: str, value: float | None) -> int | None:
+    if value is None:
+        return None
+    if not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not 0 <= value <= LARGEST:
+        raise ValueError(f"{name} must be from 0 to 2**63 - 1, not {value!r}")
+    return int(value)

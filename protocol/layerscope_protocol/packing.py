@@ -16,7 +16,7 @@ EVENT = "IQIQ"
 LABEL_ID, ENTITY_ID, LINK_ID, EVENT_ID = 0, 1, 3, 4
 RETENTION, EXECUTION_LINK, LABEL_LINK = 0, 1, 3
 
-NOTE, PATH = "note", "path"
+NOTE, PATH, FACTS = "note", "path", "facts"
 GUIDS = {label.value: static_guid(label) for label in (*Known, *Further)}
 START_OF_LIFE = static_guid(EVENT_CLASS_SEEDS[Known.START_OF_LIFE])
 END_OF_LIFE = static_guid(EVENT_CLASS_SEEDS[Known.END_OF_LIFE])

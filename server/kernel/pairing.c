@@ -43,7 +43,7 @@ static inline bool is_entity_type(u64 role) {
 
 static inline bool is_definition_tag(u64 role) {
     return role == ROLE_NAME || role == ROLE_OPERATOR || role == ROLE_SHAPES || role == ROLE_NOTE ||
-           role == ROLE_PROCESS_ID || role == ROLE_PATH;
+           role == ROLE_PROCESS_ID || role == ROLE_PATH || role == ROLE_FACTS;
 }
 
 static inline bool is_span_tag(u64 role) {

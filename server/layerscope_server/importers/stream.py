@@ -1,15 +1,20 @@
 """Writes the stream that a runtime would have sent."""
 
 import itertools
+from collections.abc import Iterable, Mapping
 
+from layerscope_protocol.attributes import MAX_KEY, MAX_VALUE, PACKET, Kind
+from layerscope_protocol.costs.cost import UNKNOWN, Cost, encode_facts
 from layerscope_protocol.describing import DescriptionWriter
 from layerscope_protocol.guids import dynamic_guids
-from layerscope_protocol.labels import MAX_TEXT, UNNAMED
+from layerscope_protocol.labels import MAX_TEXT, UNNAMED, Known
 from layerscope_protocol.layers import LayerDefinition
+from layerscope_protocol.packing import FACTS, HEADER, PACKET_SIZE, PATH
 from layerscope_protocol.span_encoder import encode
 from layerscope_protocol.span_records import END, FIRST_GUID, GUID_STRIDE, RECORD
 
 _BATCH_BYTES = 1 << 17
+_KINDS = {bool: Kind.BOOLEAN, int: Kind.INTEGER, float: Kind.FLOAT, str: Kind.TEXT}
 
 
 class StreamWriter:
@@ -20,18 +25,37 @@ class StreamWriter:
         self._span_guids = itertools.count(FIRST_GUID, GUID_STRIDE)
         self._layer_of_workload: dict[int, int] = {}
         self._workload_of_name: dict[str, int] = {}
+        self._costs: dict[int, Cost] = {}
         self._records = bytearray()
+        self._attributes = [bytearray()]
         self._description = DescriptionWriter(self._guids)
         self._description.open_timeline()
 
-    def network(self) -> int:
+    def network(self, name: str = "", facts: Mapping[str, object] | None = None) -> int:
         """Declare a network, which is the subject of its inferences and of its loading."""
         guid = next(self._guids)
         self._description.network(guid)
+        self._description.tag(guid, name[:MAX_TEXT], Known.NAME)
+        self._description.tag(guid, encode_facts(facts) if facts else "", FACTS)
         return guid
 
-    def layer(self, network: int, parent: int, name: str, op: str, backend: str, shapes: str = "") -> int:
-        """Declare a layer, and give its workload: the subject of its executions. `parent` is another such, or 0."""
+    def layer(
+        self,
+        network: int,
+        parent: int,
+        name: str,
+        op: str,
+        backend: str,
+        shapes: str = "",
+        *,
+        inputs: Iterable[int] = (),
+        path: str = "",
+        cost: Cost = UNKNOWN,
+    ) -> int:
+        """Declare a layer, and give its workload: the subject of its executions.
+
+        `parent` is another such, or 0, and so are its `inputs`. `cost` is that of a run, unless `ran_at` says another.
+        """
         layer = LayerDefinition(
             guid=next(self._guids),
             workload=next(self._guids),
@@ -40,9 +64,13 @@ class StreamWriter:
             operator=op[:MAX_TEXT],
             shapes=shapes[:MAX_TEXT],
             parent=self._layer_of_workload.get(parent, 0),
-            inputs=(),
+            inputs=tuple(self._layer_of_workload[source] for source in inputs),
         )
         self._description.layer(network, layer)
+        self._description.tag(layer.guid, path[:MAX_TEXT], PATH)
+        if cost != UNKNOWN:
+            self._description.tag(layer.guid, cost.encode(), FACTS)
+            self._costs[layer.workload] = cost
         self._layer_of_workload[layer.workload] = layer.guid
         return layer.workload
 
@@ -62,6 +90,21 @@ class StreamWriter:
     def end(self, span: int, time: int, thread: int = 0) -> None:
         self._records += RECORD.pack(span, span, 0, 0, time, thread, END, 0, False)
 
+    def set(self, span: int, attributes: Mapping[str, str | int | float | bool]) -> None:
+        """Give a span attributes."""
+        for key, value in attributes.items():
+            text = str(value).lower() if isinstance(value, bool) else str(value)[:MAX_VALUE]
+            fields = _KINDS[type(value)], str(span), key[:MAX_KEY] or UNNAMED, text
+            data = b"".join(each.replace("\0", " ").encode(errors="backslashreplace") + b"\0" for each in fields)
+            if HEADER.size + len(self._attributes[-1]) + len(data) > PACKET_SIZE:
+                self._attributes.append(bytearray())
+            self._attributes[-1] += data
+
+    def ran_at(self, span: int, layer: int, cost: Cost) -> None:
+        """Say what one execution cost. Nothing is written if that is what its layer was declared with."""
+        if cost != (declared := self._costs.get(layer, UNKNOWN)):
+            self.set(span, cost.differing_from(declared))
+
     @property
     def full(self) -> bool:
         """Whether a batch waits to be taken."""
@@ -71,4 +114,6 @@ class StreamWriter:
         spans = bytearray()
         size = encode(bytes(self._records), 0, {}, spans)[0]
         self._records.clear()
-        return self._description.take() + spans[:size]
+        bodies, self._attributes = self._attributes, [bytearray()]
+        attributes = b"".join(HEADER.pack(PACKET, len(body)) + body for body in bodies if body)
+        return self._description.take() + attributes + spans[:size]

@@ -17,6 +17,8 @@ class DeclaredNetwork(NamedTuple):
     notes: list[str]
     loads: int = 1
     """How many loads of one model share it."""
+    facts: Sequence[str] | None = None
+    """What it ran on, for `decode_facts`."""
 
 
 class DeclaredLayer(NamedTuple):
@@ -32,17 +34,22 @@ class DeclaredLayer(NamedTuple):
     inputs: list[int]
     path: str | None = None
     """Where it stands in the model, if its name does not say."""
+    facts: Sequence[str] | None = None
+    """Each is an encoded `Cost`."""
 
 
 _COLUMNS = {
-    "networks": "id, name, notes, loads",
-    "layers": "id, network, parent, name, backend, operator, shapes, inputs, path",
+    "networks": "id, name, notes, loads, facts",
+    "layers": "id, network, parent, name, backend, operator, shapes, inputs, path, facts",
     "adoptions": "workload, layer",
 }
-# The first release's files lack these two columns.
+# The first release's files lack these columns.
 _WITH_EVERY_COLUMN = """
     SELECT * REPLACE (coalesce(loads, 1) AS loads)
-    FROM (FROM definitions UNION ALL BY NAME SELECT NULL::VARCHAR AS path, NULL::BIGINT AS loads WHERE false)
+    FROM (
+        FROM definitions UNION ALL BY NAME
+        SELECT NULL::VARCHAR AS path, NULL::BIGINT AS loads, NULL::VARCHAR[] AS facts WHERE false
+    )
 """
 
 

@@ -26,12 +26,14 @@ _DEFINITIONS = {
         "unloaded_ns": _INTEGER,
         "notes": pa.list_(_TEXT),
         "loads": _INTEGER,
+        "facts": pa.list_(_TEXT),
     },
     "layers": {
         **dict.fromkeys(("id", "network", "parent"), _INTEGER),
         **dict.fromkeys(("name", "backend", "operator", "shapes"), _TEXT),
         "inputs": pa.list_(_INTEGER),
         "path": _TEXT,
+        "facts": pa.list_(_TEXT),
     },
     "counters": {
         **dict.fromkeys(("id", "core"), _INTEGER),

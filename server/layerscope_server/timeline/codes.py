@@ -8,7 +8,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from layerscope_protocol.labels import Further, Known
-from layerscope_protocol.packing import NOTE, PATH
+from layerscope_protocol.packing import FACTS, NOTE, PATH
 
 NONE = (1 << 64) - 1
 """No GUID. 0 is a real one."""
@@ -39,6 +39,7 @@ class Role(IntEnum):
     FAILED = 19
     DEVICE_TIME = 20
     PATH = 21
+    FACTS = 22
 
 
 SPAN_TYPES = frozenset({Role.INFERENCE, Role.WORKLOAD_EXECUTION, Role.NETWORK_LOAD})
@@ -46,12 +47,12 @@ ENTITY_TYPES = SPAN_TYPES | {Role.NETWORK, Role.LAYER, Role.WORKLOAD}
 """The roles that a `type` link can give to an entity, which then has that role as its type."""
 EVENT_TYPE = 7
 """The type of an event that waits for its link. It is none of `ENTITY_TYPES`."""
-DEFINITION_TAGS = frozenset({Role.NAME, Role.OPERATOR, Role.SHAPES, Role.NOTE, Role.PROCESS_ID, Role.PATH})
+DEFINITION_TAGS = frozenset({Role.NAME, Role.OPERATOR, Role.SHAPES, Role.NOTE, Role.PROCESS_ID, Role.PATH, Role.FACTS})
 """Attributes of networks, layers and span names, which the kernel passes on as facts."""
 SPAN_TAGS = frozenset({Role.TASK, Role.FAILED, Role.DEVICE_TIME})
 """Attributes of a span, which go into its row."""
 
-_TEXTS = {label.name: label.value for label in (*Known, *Further)} | {"NOTE": NOTE, "PATH": PATH}
+_TEXTS = {label.name: label.value for label in (*Known, *Further)} | {"NOTE": NOTE, "PATH": PATH, "FACTS": FACTS}
 ROLE_TEXTS = tuple(_TEXTS[role.name].encode() for role in Role if role != Role.NONE)
 """The text of each role's label, in the order of `Role`."""
 

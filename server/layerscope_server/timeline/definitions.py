@@ -93,6 +93,9 @@ class Definitions:
         if role == Role.NOTE:
             if text:
                 self._entities[guid].add_note(text)
+        elif role == Role.FACTS:
+            if text:
+                self._entities[guid].add_facts(text)
         elif text is not None:
             setattr(self._entities[guid], _TAGS[role], text)
             self.names_requests |= role == Role.NAME and text in REQUEST_NAMES
@@ -144,7 +147,8 @@ class Definitions:
             if (entity := self._entities[guid]).type == Role.NETWORK and guid not in self.reloads.firsts:
                 row = {key: getattr(entity, key) for key in ("name", "process", "loaded_ns", "loads")}
                 unloaded_ns = None if guid in still_loaded else entity.unloaded_ns
-                yield row | {"id": signed(guid), "unloaded_ns": unloaded_ns, "notes": list(entity.notes)}
+                row |= {"notes": list(entity.notes), "facts": list(entity.facts)}
+                yield row | {"id": signed(guid), "unloaded_ns": unloaded_ns}
 
     def _layers(self) -> Iterator[Row]:
         for guid in sorted(self._entities):
@@ -154,7 +158,7 @@ class Definitions:
                 row = {key: getattr(entity, key) for key in ("backend", "operator", "shapes", "path")}
                 row["network"] = None if entity.network is None else signed(entity.network)
                 row["parent"] = None if entity.parent is None else signed(entity.parent)
-                row["inputs"] = [signed(source) for source in entity.inputs]
+                row["inputs"], row["facts"] = [signed(source) for source in entity.inputs], list(entity.facts) or None
                 yield row | {"id": signed(guid), "name": entity.name or UNNAMED}
 
     def to_json(self) -> Iterator[str]:

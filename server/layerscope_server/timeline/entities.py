@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from layerscope_protocol.costs.cost import MOST_FACTS
 from layerscope_server.timeline.codes import Role
 
 _MAX_NOTES = 32  # of one network
@@ -34,10 +35,16 @@ class Entity:
     loaded_ns: int | None = None
     unloaded_ns: int | None = None
     loads: int = 1
+    facts: tuple[str, ...] = ()
+    """JSON objects: a layer's costs, or what a network ran on."""
 
     def add_note(self, text: str) -> None:
         if text not in self.notes and len(self.notes) < _MAX_NOTES:
             self.notes += (text,)
+
+    def add_facts(self, text: str) -> None:
+        if text not in self.facts and len(self.facts) < MOST_FACTS:
+            self.facts += (text,)
 
     def add_input(self, source: int) -> None:
         if isinstance(self.inputs, dict):
@@ -53,7 +60,7 @@ _values = operator.attrgetter(*_NAMES)
 
 def _members(entity: Entity) -> dict[str, Any]:
     pairs = zip(_NAMES, _values(entity), strict=True)
-    return {name: value for name, value in pairs if value is not None} | {"inputs": list(entity.inputs)}
+    return {name: value for name, value in pairs if value is not None and value != ()} | {"inputs": list(entity.inputs)}
 
 
 class Entities(dict[int, Entity]):
@@ -106,7 +113,8 @@ class Entities(dict[int, Entity]):
         if "inputs" not in members:
             return members
         sources, notes = members.pop("inputs"), tuple(members.pop("notes", ()))
-        entity = Entity(**members, notes=notes)
+        facts = tuple(map(sys.intern, members.pop("facts", ())))
+        entity = Entity(**members, notes=notes, facts=facts)
         entity.operator, entity.backend = (text and sys.intern(text) for text in (entity.operator, entity.backend))
         for source in sources:
             entity.add_input(source)

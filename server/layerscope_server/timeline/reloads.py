@@ -146,9 +146,13 @@ class Reloads:
         first = self._entities[self.firsts[network]]
         for note in self._entities[network].notes:
             first.add_note(note)
+        for text in self._entities[network].facts:
+            first.add_facts(text)
         for guid in self._layers_of(network):
             ours, theirs = self._entities[guid], self._entities[self.layers[guid]]
             theirs.backend, theirs.shapes = theirs.backend or ours.backend, theirs.shapes or ours.shapes
+            for text in ours.facts:
+                theirs.add_facts(text)
 
     def _retire(self, network: int) -> None:
         self._share_what_is_known(network)

@@ -1,0 +1,73 @@
+"""A layer's cost, and the facts in which it travels."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+MOST_FACTS = 64
+"""Of one network or layer. A collector passes over any more."""
+LARGEST = (1 << 63) - 1
+
+
+class Cost(NamedTuple):
+    """Of one run of a layer, without the layers inside it. What is unknown is None."""
+
+    flops: int | None = None
+    """Floating-point or integer operations. A multiply-add is 2."""
+    bytes: int | None = None
+    """Read and written, weights included."""
+    activation_bytes: int | None = None
+    """Of the new tensors that it makes."""
+    live_bytes: int | None = None
+    """The most that all the inference's tensors, apart from weights, held at once while it ran."""
+    parameters: int | None = None
+    weight_bytes: int | None = None
+    dtype: str | None = None
+    """What most of its operations are in, as NumPy or PyTorch would name it: `float32`, `bfloat16`, `int8`."""
+    inputs: str | None = None
+    """If it holds only for inferences with certain inputs, `inputs_of` their attributes."""
+
+    def encode(self) -> str:
+        return encode_facts(self._asdict())
+
+    @classmethod
+    def decode(cls, text: str) -> "Cost":
+        """A field that makes no sense is unknown."""
+        facts = decode_facts([text])
+        counts = (facts.get(name) for name in COUNTS)
+        texts = (facts.get(name) for name in ("dtype", "inputs"))
+        fields: list[Any] = [each if type(each) is int and 0 <= each <= LARGEST else None for each in counts]
+        return cls._make([*fields, *(each if isinstance(each, str) else None for each in texts)])
+
+    def differing_from(self, declared: "Cost") -> dict[str, int]:
+        """The attributes for a run that costs this, of a layer that was declared to cost that."""
+        pairs = zip(VARYING, self[:4], declared[:4], strict=True)
+        return {name: own for name, own, usual in pairs if own is not None and own != usual}
+
+
+VARYING, COUNTS = Cost._fields[:4], Cost._fields[:6]
+"""The first are those that may differ between runs. Each is also an attribute that one run can be given."""
+UNKNOWN = Cost()
+
+
+def inputs_of(attributes: Mapping[str, object]) -> str:
+    """What is the same for all inferences of a network that do the same work."""
+    return "|".join(str(attributes.get(key, "")) for key in INPUT_KEYS)
+
+
+INPUT_KEYS = "module", "phase", "context", "shape"
+
+
+def encode_facts(facts: Mapping[str, object]) -> str:
+    return json.dumps({key: value for key, value in facts.items() if value is not None}, separators=(",", ":"))
+
+
+def decode_facts(texts: Iterable[str]) -> dict[str, Any]:
+    """The latest value of a key wins. What is no JSON object is passed over, and values may be of any type."""
+    facts: dict[str, Any] = {}
+    for text in texts:
+        try:
+            facts |= found if isinstance(found := json.loads(text), dict) else {}
+        except (ValueError, RecursionError):
+            continue
+    return facts
