@@ -21,6 +21,7 @@ def store(tmp_path):
 @pytest.fixture(autouse=True)
 def _own_environment(tmp_path, monkeypatch):
     monkeypatch.setenv("LAYERSCOPE_STORE", str(tmp_path / "default store"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     for name in "LAYERSCOPE_ADDRESS", "LAYERSCOPE_DISABLE", "FORCE_COLOR", "NO_COLOR", "COLUMNS":
         monkeypatch.delenv(name, raising=False)
 

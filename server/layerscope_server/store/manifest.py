@@ -44,6 +44,8 @@ class Manifest:
     clock_unix_ns: int | None = None
     clock_monotonic_ns: int | None = None
     tags: dict[str, str] = field(default_factory=dict)
+    machine: dict[str, object] = field(default_factory=dict)
+    """The processor and its calibration, for a runtime on the collector's host that does not tell them itself."""
     # From the metadata, so that a listing reads no capture.
     process: str
     pid: int
