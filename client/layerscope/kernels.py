@@ -1,6 +1,8 @@
 """Decides between a compiled kernel and its Python twin, for the client and for the server. Not for applications."""
 
+import importlib
 import os
+from collections.abc import Callable
 
 SPAN_KERNEL = "layerscope._span_kernel"
 
@@ -16,3 +18,9 @@ def use_compiled(module: str) -> bool:
     except ImportError:
         return False
     return True
+
+
+def span_encoder() -> Callable[[bytes, int, dict[int, bytes], bytearray], tuple[int, int, int, int]]:
+    """`layerscope_protocol.span_encoder.encode`, compiled if it can be."""
+    module = SPAN_KERNEL if use_compiled(SPAN_KERNEL) else "layerscope_protocol.span_encoder"
+    return importlib.import_module(module).encode  # type: ignore[no-any-return]

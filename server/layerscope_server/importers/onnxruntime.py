@@ -12,9 +12,8 @@ from layerscope_server.importers.logs import BETWEEN
 from layerscope_server.importers.stream import StreamWriter
 from layerscope_server.text import plural
 
-# A log can hold other arrays of objects, so the first must have a key that only a trace event would.
-OPENING = re.compile(rf"\[{BETWEEN}" r'\{(?=[^{}]{0,800}"(?:(?:ph|dur|tid)"\s*:|args"\s*:\s*\{))')
-MARKS = '"ph"', '"dur"', '"tid"', '"args"'
+OPENING = re.compile(rf"\[{BETWEEN}" r'\{(?=[^{}]{0,800}"cat"\s*:\s*"(?:Session|Node)")')
+MARKS = '"Session"', '"Node"'
 
 
 def read(source: ProfileText) -> Conversion:
@@ -65,12 +64,15 @@ class _ProfileWriter:
     def _executions(self, executions: list[Execution], parent: int, container: int) -> Iterator[None]:
         """Pauses when the writer is full: with a loop, one run can be most of the file."""
         writer = self._writer
-        for number, (start, end, thread), children in executions:
+        for execution in executions:
+            number, (start, end, thread), children, _ = execution
             node = self._profile.nodes[number]
+            cost = execution.cost(node.op)
             if not (layer := self._layers.get((container, number))):
-                layer = writer.layer(self._guid, container, node.name, node.op, node.provider, node.shapes)
+                layer = writer.layer(self._guid, container, node.name, node.op, node.provider, node.shapes, cost=cost)
                 self._layers[container, number] = layer
             span = writer.start(EXECUTION, layer, parent, start, thread, node.device)
+            writer.ran_at(span, layer, cost)
             if children:
                 yield from self._executions(children, span, layer)
             writer.end(span, end, thread)

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Mapping
 
+from layerscope.kernels import span_encoder
 from layerscope_protocol.attributes import MAX_KEY, MAX_VALUE, PACKET, Kind
 from layerscope_protocol.costs.cost import UNKNOWN, Cost, encode_facts
 from layerscope_protocol.describing import DescriptionWriter
@@ -10,7 +11,6 @@ from layerscope_protocol.guids import dynamic_guids
 from layerscope_protocol.labels import MAX_TEXT, UNNAMED, Known
 from layerscope_protocol.layers import LayerDefinition
 from layerscope_protocol.packing import FACTS, HEADER, PACKET_SIZE, PATH
-from layerscope_protocol.span_encoder import encode
 from layerscope_protocol.span_records import END, FIRST_GUID, GUID_STRIDE, RECORD
 
 _BATCH_BYTES = 1 << 17
@@ -51,6 +51,7 @@ class StreamWriter:
         inputs: Iterable[int] = (),
         path: str = "",
         cost: Cost = UNKNOWN,
+        facts: Mapping[str, object] | None = None,
     ) -> int:
         """Declare a layer, and give its workload: the subject of its executions.
 
@@ -68,11 +69,16 @@ class StreamWriter:
         )
         self._description.layer(network, layer)
         self._description.tag(layer.guid, path[:MAX_TEXT], PATH)
-        if cost != UNKNOWN:
-            self._description.tag(layer.guid, cost.encode(), FACTS)
+        if cost != UNKNOWN or facts:
+            self._description.tag(layer.guid, encode_facts({**cost._asdict(), **(facts or {})}), FACTS)
             self._costs[layer.workload] = cost
         self._layer_of_workload[layer.workload] = layer.guid
         return layer.workload
+
+    def connect(self, inputs: Iterable[int], layer: int) -> None:
+        """For inputs that were declared after the layer."""
+        for source in inputs:
+            self._description.connection(self._layer_of_workload[source], self._layer_of_workload[layer])
 
     def span_name(self, name: str) -> int:
         """The subject of the named spans that have this name."""
@@ -89,6 +95,16 @@ class StreamWriter:
 
     def end(self, span: int, time: int, thread: int = 0) -> None:
         self._records += RECORD.pack(span, span, 0, 0, time, thread, END, 0, False)
+
+    def reserve(self, spans: int) -> int:
+        """The first GUID of so many spans, which are `GUID_STRIDE` apart. They are for `add`."""
+        first = next(self._span_guids)
+        self._span_guids = itertools.count(first + spans * GUID_STRIDE, GUID_STRIDE)
+        return first
+
+    def add(self, records: bytes) -> None:
+        """Many starts and ends at once, each a `RECORD`."""
+        self._records += records
 
     def set(self, span: int, attributes: Mapping[str, str | int | float | bool]) -> None:
         """Give a span attributes."""
@@ -112,7 +128,7 @@ class StreamWriter:
 
     def take(self) -> bytes:
         spans = bytearray()
-        size = encode(bytes(self._records), 0, {}, spans)[0]
+        size = span_encoder()(bytes(self._records), 0, {}, spans)[0]
         self._records.clear()
         bodies, self._attributes = self._attributes, [bytearray()]
         attributes = b"".join(HEADER.pack(PACKET, len(body)) + body for body in bodies if body)

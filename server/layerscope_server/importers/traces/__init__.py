@@ -1,0 +1,1 @@
+"""Trace events, as Chrome defined them: those of torch.profiler, and any others."""
