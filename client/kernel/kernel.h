@@ -46,7 +46,7 @@ enum { MAX_KEY = 64, MAX_VALUE = 256, MAX_TEXT = 6 * (MAX_KEY + MAX_VALUE) + 1 }
 
 /* A thread's running totals. */
 typedef struct {
-    int64_t time, cpu, gc, page_faults, preemptions, waits;
+    int64_t time, cpu, gc, page_faults, preemptions, waits, high_water;
 } Reading;
 
 /* Under malloc's threshold for mmap, so that a chunk costs no system call. */
@@ -100,7 +100,7 @@ typedef struct Span {
     int workloads;
     uint8_t fate, lane;
     bool device, invalid, open, visible, owns_lane, job, measured;
-    int64_t started_at; /* These two are set only if it is `measured`. */
+    int64_t started_at, sampled_at, peak; /* These and `usage` are set only if it is `measured`. */
     Reading usage;
 } Span;
 
@@ -197,6 +197,8 @@ int add_attributes(Span *span);
 PyObject *span_set(PyObject *self, PyObject *const *arguments, Py_ssize_t count);
 
 /* usage.c */
+enum { MEMORY_SAMPLE_NS = 4000000 };
+void usage_sample(Span *inference, int64_t time);
 void usage_begin(Span *span, int64_t start);
 void usage_end(Span *span, int64_t end);
 PyObject *time_collection(PyObject *module, PyObject *const *arguments, Py_ssize_t count);

@@ -234,6 +234,8 @@ static inline int push_end(Span *span, int64_t end, PyObject *exception_type)
     }
     if (span->measured)
         usage_end(span, end);
+    else if (span->inference && span->inference->measured && end - span->inference->sampled_at >= MEMORY_SAMPLE_NS)
+        usage_sample(span->inference, end);
     Record *record = queue_push(queue);
     if (record)
         *record = (Record){span->guid, span->root, 0, failure, end, span->thread, END, 0, 0};

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from layerscope_protocol.environment import Calibration
 
 _MOST_READ = 1 << 18
+_CFS = "quota", "period"
 _IDENTIFYING = ("vendor_id", "cpu family", "model", "model name", "CPU implementer", "CPU part", "cpu", "uarch")
 
 
@@ -43,6 +44,13 @@ def _brand_on_macos() -> str | None:
     text, size = ctypes.create_string_buffer(256), ctypes.c_size_t(255)
     ctypes.CDLL(None).sysctlbyname(b"machdep.cpu.brand_string", text, ctypes.byref(size), None, ctypes.c_size_t(0))
     return text.value.decode(errors="replace")
+
+
+@functools.cache
+def physical_cores() -> int | None:
+    """Of the whole machine. The hardware threads of one core count once."""
+    folders = (f"/sys/devices/system/cpu/cpu{number}/topology" for number in range(os.cpu_count() or 0))
+    return len({_read(f"{folder}/thread_siblings_list") for folder in folders} - {""}) or os.cpu_count()
 
 
 def usable_cores(pid: int | None = None, proc: str = "/proc") -> float | None:
@@ -83,9 +91,6 @@ def _quota(folder: str) -> float | None:
     if len(fields) == 2 and all(each.isdecimal() and int(each) for each in fields):
         return round(int(fields[0]) / int(fields[1]), 3)
     return None
-
-
-_CFS = "quota", "period"
 
 
 def calibration_path() -> str:

@@ -27,6 +27,11 @@ class Key(StrEnum):
     PHASE = "phase"
     TOKENS = "tokens"
     CONTEXT = "context"
+    CACHE = "cache_bytes"
+    COUNTING = "counting_ns"
+    FLOPS = "flops"
+    BYTES = "bytes"
+    ACTIVATIONS = "activation_bytes"
     SEQUENCES = "sequences"
     PROMPT_TOKENS = "prompt_tokens"
     NEW_TOKENS = "new_tokens"
@@ -36,6 +41,11 @@ class Key(StrEnum):
     METHOD = "method"
     ROUTE = "route"
     STATUS = "status"
+    # These four are only on the inferences of which they are true. The network then has a fact of the same name.
+    AUTOGRAD = "autograd"
+    TRAINING = "training"
+    EXCESS_THREADS = "excess_threads"
+    RECOMPILE = "recompile_ns"
 
 
 class Phase(StrEnum):
@@ -53,6 +63,10 @@ class Usage(StrEnum):
     PREEMPTIONS = "preemptions"
     WAITS = "waits"
     """How often it gave up the CPU by itself."""
+    RESIDENT = "resident_bytes"
+    """The whole process's, at the inference's end."""
+    PEAK = "peak_bytes"
+    """The most resident memory that was seen during the inference. It is sent only if that is more."""
 
 
 GENERATE, PIPELINE, REQUEST = REQUEST_NAMES = "generate", "pipeline", "request"

@@ -140,4 +140,5 @@ def test_an_inference_says_what_its_thread_used(client, finish, kernel, request)
 def test_a_wait_just_after_an_inference_is_not_its_time_off_the_cpu(monkeypatch):
     before = twin_usage.Reading(time_ns=10, cpu_ns=0, page_faults=0, preemptions=0, waits=0)
     monkeypatch.setattr(twin_usage, "_read", lambda: before._replace(time_ns=9_000_000, cpu_ns=700_000))
+    monkeypatch.setattr(twin_usage, "_resident_bytes", lambda: 0)
     assert twin_usage.used_since(before, 0, 1_000_000) == {"off_cpu_ns": 300_000}

@@ -3,11 +3,13 @@
 import os
 from dataclasses import dataclass
 
+from layerscope import machine
 from layerscope._sending.allowance import Allowance
 from layerscope._spans.declarations import Declarations, NetworkDefinition
+from layerscope_protocol.costs.cost import encode_facts
 from layerscope_protocol.describing import DescriptionWriter
 from layerscope_protocol.labels import Known
-from layerscope_protocol.packing import END_OF_LIFE, LANE_NAMES, NOTE, START_OF_LIFE
+from layerscope_protocol.packing import END_OF_LIFE, FACTS, LANE_NAMES, NOTE, START_OF_LIFE
 
 _LIMIT_MET = (
     "With this network the recording would have {}, which is the client's limit. "
@@ -34,6 +36,8 @@ class Describer:
         self._revision = -1
         self.allowance = Allowance()
         self._told_of_limit = False
+        self.owes_machine = False
+        """Whether the next network is to tell what all of them run on."""
         self._networks: dict[int, _NetworkProgress] = {}
         self._names_sent = self._failures_sent = self._lanes_sent = 0
 
@@ -96,6 +100,9 @@ class Describer:
             writer.mark(network.guid, START_OF_LIFE, *network.loaded_at)
             writer.tag(network.guid, str(os.getpid()), Known.PROCESS_ID)
             writer.tag(network.guid, network.name, Known.NAME)
+            if self.owes_machine:
+                self.owes_machine = False
+                writer.tag(network.guid, encode_facts(machine.describe()), FACTS)
         writer.tag(network.guid, note, NOTE)
         for layer in layers:
             writer.layer(network.guid, layer)

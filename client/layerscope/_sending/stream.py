@@ -96,7 +96,7 @@ class Stream:
     def begin(self, *, linked: bool, takes_attributes: bool) -> None:
         """Act on an ack. Only the first starts anything. A collector that is not layerscope's gets no attributes."""
         if not self.begun:
-            self._takes_attributes = takes_attributes
+            self._takes_attributes = self._describer.owes_machine = takes_attributes
             self.begun, self.outbox.awaits_confirms = True, linked
             self._list_counters()
             self._begin_timeline()

@@ -18,6 +18,7 @@ from layerscope_server.collector.counters import SAMPLING_STOPPED, CounterChoice
 from layerscope_server.collector.destination import Destination
 from layerscope_server.collector.hello import Answer, bytes_owed, check_token, describe_sender
 from layerscope_server.collector.link_session import LinkSession
+from layerscope_server.collector.local_machine import note_this_machine
 from layerscope_server.collector.peer_socket import PeerSocket
 from layerscope_server.collector.refusals import RefusedError, as_refusal, first_error, metric_for
 from layerscope_server.collector.settings import Admission
@@ -217,6 +218,8 @@ class Connection:
         manifest = Manifest.for_connection(end.metadata, self._peer, end.layout.order, self._admission.tags)
         if hello:
             describe_sender(manifest, hello)
+        elif manifest.is_local:
+            await note_this_machine(manifest)
         answer = Answer(self.socket, end, arrival)
         confirmed = bytes_owed(hello, end.opening)
         try:

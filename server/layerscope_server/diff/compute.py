@@ -11,6 +11,7 @@ from layerscope_server.diff.model import Diff, Source
 from layerscope_server.diff.network import Compared, compare_network
 from layerscope_server.diff.runs import read_run
 from layerscope_server.diff.sample import Run
+from layerscope_server.diff.settings import differences, in_words
 from layerscope_server.diff.sides import Side, gather
 from layerscope_server.query.conditions import Piece
 from layerscope_server.query.estimates import CONFIDENCE
@@ -91,7 +92,8 @@ def compare(
             compared[-1].result.split = str(piece) if piece else None
     diff.networks = [each.result for each in compared]
     judge(diff, compared, relative=relative)
-    diff.notes += passed_over
+    diff.differences = differences(base, new, chosen)
+    diff.notes = [*in_words(diff.differences), *diff.notes, *passed_over]
     known = {run.fingerprint for run in base if run.fingerprint}
     if again := next((run.id for run in new if run.fingerprint in known), None):
         diff.notes.append(f"{again} is on both sides, under this name or another.")

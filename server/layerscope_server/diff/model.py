@@ -13,6 +13,8 @@ class Verdict(StrEnum):
     FASTER = "faster"
     NO_CLEAR_CHANGE = "no_clear_change"
     TOO_FEW = "too_few"
+    NO_INTERVAL = "no_interval"
+    """It is one mean against another, so the change is known, and the noise is not."""
 
 
 class Outcome(StrEnum):
@@ -130,6 +132,10 @@ class NetworkDiff:
     """How the mix of its inputs differs, if it does."""
     equal_work: bool = True
     """False if the sides have too few inputs in common. No layer then fails the check."""
+    means: Kind | None = None
+    """`layer` if some run has only means of its layers, and `inference` if it has no single inferences either."""
+    partial: bool = False
+    """Whether such a run may lack layers. The whole is then not compared."""
     inference: Change
     outlook: Outlook | None = None
     edits: Change | None = None
@@ -153,6 +159,15 @@ class Source:
     process: str
     loss: Loss
     notes: list[str]
+
+
+@dataclass(slots=True, kw_only=True)
+class Difference:
+    """Something that the sides were run with, and every value that it has on each."""
+
+    key: str
+    base: list[str | float]
+    new: list[str | float]
 
 
 @dataclass(slots=True, kw_only=True)
@@ -180,4 +195,5 @@ class Diff:
     removed_networks: list[str] = field(default_factory=list)
     base: list[Source]
     new: list[Source]
+    differences: list[Difference] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

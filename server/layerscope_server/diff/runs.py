@@ -1,6 +1,7 @@
 """Reads from a recording the times that a comparison needs."""
 
 import zlib
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -9,7 +10,8 @@ import numpy as np
 
 from layerscope_protocol.attributes import Key, Usage
 from layerscope_server.diff.matching import Graph, Node
-from layerscope_server.diff.sample import Clocked, Inputs, NetworkRun, Round, Row, Run, added
+from layerscope_server.diff.sample import Clocked, Inputs, Means, NetworkRun, Round, Row, Run, added
+from layerscope_server.query.averages import MeanNetwork, selected_averages
 from layerscope_server.query.caveats import Loss, about_the_stream
 from layerscope_server.query.conditions import Piece
 from layerscope_server.query.database import Database
@@ -17,6 +19,7 @@ from layerscope_server.query.durations import Array
 from layerscope_server.query.estimates import FEWEST
 from layerscope_server.query.grouping import NO_GROUP, Grouping
 from layerscope_server.query.inferences import InferenceSeries, counted_indexes, groups, read_series, selected_indexes
+from layerscope_server.query.machine import Setting, environments
 from layerscope_server.query.recording import OpenRecording, open_recording
 from layerscope_server.query.requests import read_requests
 from layerscope_server.query.selection import Selection
@@ -65,6 +68,8 @@ def read_run(selection: Selection, grouping: Grouping, pieces: Sequence[Piece] =
     most_spans = min(_MOST_SPANS, _MOST_OF_A_SIDE / among)
     with open_recording(snapshot) as recording:
         loss, whole_networks = Loss.of([snapshot], recording.unknown_executions()), read_series(recording)
+        means = selected_averages(selection, recording.definitions)
+        whole_networks += _without_inferences(recording, means.keys() - {each.network for each in whole_networks})
         own_warmup = selection.warmup is None and snapshot.has_its_start
         everything, usable, of_piece = [], [], []
         for series in whole_networks:
@@ -83,17 +88,28 @@ def read_run(selection: Selection, grouping: Grouping, pieces: Sequence[Piece] =
     for at, (series, counted, sample) in enumerate(zip(everything, usable, samples, strict=True)):
         if len(sample) < len(layered[at]):
             notes.append(f"{series.name}: layer times are of {len(sample):,} inferences, drawn at random.")
-        run = _with_its_work(network_run(series, counted, sample, times[at], others, grouping), snapshot, series)
+        own_means = None if of_piece[at] else means.get(series.network)
+        run = network_run(series, counted, sample, times[at], others, grouping, own_means)
+        run = _with_its_work(run, snapshot, series)
         is_brief = series.durations[counted].sum() < _MINOR_SHARE * series.durations.sum()
         is_minor = bool(of_piece[at] and not grouping.split and len(counted) < FEWEST and is_brief)
         networks.append(replace(run, piece=of_piece[at], is_minor=is_minor))
     fingerprint = tuple(
-        zlib.crc32(series.starts[used].tobytes() + series.durations[used].tobytes())
-        for series, used in zip(everything, usable, strict=True)
+        zlib.crc32(series.starts[used].tobytes() + series.durations[used].tobytes() + repr(run.means).encode())
+        for series, used, run in zip(everything, usable, networks, strict=True)
     )
     layers = [layer for series in whole_networks for layer in series.layers]
     process = snapshot.manifest.process
-    return Run(_title(snapshot), process, networks, loss, notes, names, fingerprint, layers, round_, selection.warmup)
+    read = Run(_title(snapshot), process, networks, loss, notes, names, fingerprint, layers, round_, selection.warmup)
+    ran = {series.network for series, used in zip(everything, usable, strict=True) if len(used)} | means.keys()
+    told = environments(snapshot.manifest, recording.definitions)
+    return replace(read, settings={id_: Setting.of(each) for id_, each in told.items() if id_ in ran})
+
+
+def _without_inferences(recording: OpenRecording, networks: set[int]) -> list[InferenceSeries]:
+    definitions, columns = recording.definitions, [np.zeros(0, np.int64)] * 3 + [np.zeros(0, bool)] * 2
+    names = definitions.network_names()
+    return [InferenceSeries(id_, names[id_], definitions.layers_of(id_), *columns) for id_ in sorted(networks)]
 
 
 def _with_its_work(run: NetworkRun, snapshot: Snapshot, series: InferenceSeries) -> NetworkRun:
@@ -270,6 +286,7 @@ def network_run(
     times: _Times,
     others: Mapping[int, Node],
     grouping: Grouping,
+    means: MeanNetwork | None = None,
 ) -> NetworkRun:
     """`counted` and `sample` are indexes in the series. `others` stand for named spans and networks, by id."""
     chosen, by_layer = grouping.chosen(series.layers), grouping.by == "layer"
@@ -294,4 +311,13 @@ def network_run(
         timed=np.isin(counted, sample),
         layers={key: added(parts) for key, parts in pieces.items()},
         has_all_layers=not grouping.layers,
+        means=_by_node(means, index) if means else None,
     )
+
+
+def _by_node(means: MeanNetwork, index: Mapping[int, int]) -> Means:
+    """Device time counts as the host's here, since it is all that the inference is known to consist of."""
+    layers = Counter[int]()
+    for layer in (each for each in means.layers if each.declared.id in index):
+        layers[index[layer.declared.id]] += layer.self_ns
+    return Means(means.weight, means.mean_ns, layers, means.over.partial)

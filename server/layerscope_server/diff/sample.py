@@ -11,6 +11,7 @@ from layerscope_server.query.caveats import Loss
 from layerscope_server.query.conditions import Piece
 from layerscope_server.query.definitions import DeclaredLayer
 from layerscope_server.query.durations import Array
+from layerscope_server.query.machine import Setting
 
 Row = tuple[Array, Array]
 """Places among a run's inferences, in order, and a time in each."""
@@ -24,6 +25,21 @@ class Inputs(NamedTuple):
     shapes: Array
     first_shapes: Array
     sizes: Array
+
+
+class Means(NamedTuple):
+    """Of a run whose layers were not timed in single inferences."""
+
+    inferences: int
+    whole_ns: int
+    """Of all its layers, chosen or not."""
+    layers: Mapping[int, int]
+    """By a node's index, its self time in one inference."""
+    partial: bool
+
+    def together(self, keys: Iterable[Clocked]) -> int | None:
+        found = [self.layers[index] for index, device in keys if not device and index in self.layers]
+        return sum(found) if found else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +65,7 @@ class NetworkRun:
     """If it is only some of the network's inferences."""
     is_minor: bool = False
     """They are too few to compare, and took next to no time."""
+    means: Means | None = None
 
     def only(self, wanted: Array) -> "NetworkRun":
         """`wanted` has a flag for each inference."""
@@ -103,3 +120,5 @@ class Run:
     layers: Sequence[DeclaredLayer] = ()
     round: Round | None = None
     warmup: int | None = None
+    settings: Mapping[int, Setting] = field(default_factory=dict)
+    """Of the networks that ran, by id."""

@@ -25,7 +25,8 @@ DEEPEST = 64  # it also ends a circle of parents, which only a damaged stream ha
 _NONE_STORED = """
     SELECT 0::BIGINT AS r, 0::BIGINT AS serial, 0::BIGINT AS span, '' AS kind, '' AS key, '' AS value WHERE false
 """
-_USAGE = ", ".join(f"max(TRY_CAST(value AS BIGINT)) FILTER (key = '{key}') AS {key}" for key in Usage)
+_SENT_AS = {key: f"'{key}'" for key in Usage} | {Usage.PEAK: f"'{Usage.PEAK}', '{Usage.RESIDENT}'"}
+_USAGE = ", ".join(f"max(TRY_CAST(value AS BIGINT)) FILTER (key IN ({_SENT_AS[key]})) AS {key}" for key in Usage)
 _VIEWS = {
     "frames": f"FROM stored_spans WHERE kind != {EXECUTION} AND (kind != {LOAD} OR layer = -1)",
     # What runs inside a layer is inside that layer's inference.

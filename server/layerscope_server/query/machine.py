@@ -1,5 +1,6 @@
 """What a recording ran on, and how fast that machine can go."""
 
+import dataclasses
 import math
 import socket
 from collections.abc import Iterable
@@ -9,8 +10,8 @@ from typing import Any
 from layerscope import machine
 from layerscope_protocol.costs.cost import decode_facts
 from layerscope_protocol.environment import MACHINE_KEYS, Calibration, Environment, Rates
-from layerscope_server.query.definitions import Definitions
-from layerscope_server.query.measurements import MeasuredNetwork
+from layerscope_server.query.definitions import DeclaredNetwork, Definitions
+from layerscope_server.query.measurements import MeasuredNetwork, Member
 from layerscope_server.store.manifest import Manifest
 from layerscope_server.text import plural
 
@@ -27,29 +28,66 @@ class Peaks:
     """A short phrase for people, such as "calibrated with 2 threads"."""
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Setting:
+    """An `Environment` as answers show it, without what is only of use for finding its peaks."""
+
+    runtime: str | None = None
+    runtime_version: str | None = None
+    threads: int | None = None
+    interop_threads: int | None = None
+    cpu: str | None = None
+    cpu_id: str | None = None
+    cores: float | None = None
+    device: str | None = None
+
+    @classmethod
+    def of(cls, environment: Environment) -> "Setting":
+        return cls(**{each.name: getattr(environment, each.name) for each in dataclasses.fields(cls)})
+
+
 def machine_facts(manifest: Manifest, definitions: Definitions) -> dict[str, Any]:
     """Those that hold for all of a recording's networks."""
     told = decode_facts(text for each in definitions.networks for text in each.facts or () if '"cpu_id"' in text)
     known = manifest.machine if isinstance(manifest.machine, dict) else {}
+    name, _, version = manifest.software.partition(" ")
+    known = known | {"runtime": "Arm NN", "runtime_version": version} if name == "Armnn" else known
     return {"host": manifest.host} | known | {key: told[key] for key in MACHINE_KEYS if key in told}
 
 
 def environments(manifest: Manifest, definitions: Definitions) -> dict[int, Environment]:
     """By the recording's own ids of networks."""
     shared = machine_facts(manifest, definitions)
-    return {each.id: Environment.of(shared | decode_facts(each.facts or ())) for each in definitions.networks}
+    return {each.id: _environment(shared, each) for each in definitions.networks}
+
+
+def _environment(shared: dict[str, Any], network: DeclaredNetwork) -> Environment:
+    """If its threads changed as it ran, it has the most that it had."""
+    told = [decode_facts([text]) for text in network.facts or ()]
+    threads = max((each["threads"] for each in told if type(each.get("threads")) is int), default=None)
+    return Environment.of(shared | {key: value for each in told for key, value in each.items()} | {"threads": threads})
 
 
 def environments_of(network: MeasuredNetwork) -> list[Environment]:
     """One for each recording and load of it that has selected inferences, or for all if none has."""
     ran, idle = list[Environment](), list[Environment]()
     for member in network.members:
-        shared = machine_facts(member.extent.snapshot.manifest, member.definitions)
-        for each in member.definitions.networks:
-            if member.ids.networks[each.id].id == network.common.id:
-                environment = Environment.of(shared | decode_facts(each.facts or ()))
-                (ran if member.inferences.get(each.id) else idle).append(environment)
+        for own, environment in _by_common_id(member).get(network.common.id, ()):
+            (ran if member.inferences.get(own) else idle).append(environment)
     return ran or idle
+
+
+def _by_common_id(member: Member) -> dict[int, list[tuple[int, Environment]]]:
+    """It is kept with the snapshot for the latest answer, which asks once for each network."""
+    snapshot = member.extent.snapshot
+    found: dict[int, list[tuple[int, Environment]]]
+    ids, found = snapshot.memo.get("environments", (None, {}))
+    if ids is not member.ids:
+        found = {}
+        for own, environment in environments(snapshot.manifest, member.definitions).items():
+            found.setdefault(member.ids.networks[own].id, []).append((own, environment))
+        snapshot.memo["environments"] = member.ids, found
+    return found
 
 
 def peaks_of(network: MeasuredNetwork, *, device: bool = False) -> Peaks | None:

@@ -3,18 +3,20 @@
 import math
 from collections.abc import Iterator
 
-from layerscope_protocol.attributes import Key
+from layerscope_protocol.attributes import Key, Phase
 from layerscope_protocol.labels import ARMNN_INFO, NODES_AWAITED, OWN_WORK
-from layerscope_server.query import caveats
+from layerscope_server.query import averages, caveats
 from layerscope_server.query.caveats import Loss
 from layerscope_server.query.durations import Times
 from layerscope_server.query.grouping import BY_LAYER, Grouping
-from layerscope_server.query.measurements import Cohort, Measurements
+from layerscope_server.query.measurements import Cohort, Measurements, Member
 from layerscope_server.query.measuring import measure
 from layerscope_server.query.percentiles import APPROXIMATE
 from layerscope_server.query.selection import Selection
 from layerscope_server.query.tally import Samples
 from layerscope_server.report import by_work, model
+from layerscope_server.report.circumstances import add_circumstances
+from layerscope_server.report.cost_findings import counting_notes, memory_bound_decoding
 from layerscope_server.report.findings import SLOW_FIRST
 from layerscope_server.report.networks import fill_network, inferences_of
 from layerscope_server.store.captures import Progress, no_progress
@@ -31,12 +33,18 @@ def build_report(
     *,
     exact: bool = True,
     for_a_screen: bool = False,
+    costs: bool | None = None,
     progress: Progress = no_progress,
 ) -> model.Report:
-    """A screen has room for the layers of few networks, so `for_a_screen` leaves out those of the lesser ones."""
+    """A screen has room for the layers of few networks, so `for_a_screen` leaves out those of the lesser ones.
+
+    By default, it has `costs` if it is exact. It has those of decoding then in any case, for a finding.
+    """
+    with_costs = exact if costs is None else costs
 
     def measured(narrowed: Selection) -> Measurements:
-        return measure(narrowed, grouping, exact=exact, progress=progress)
+        is_decoding = any(str(each) == f"{Key.PHASE}={Phase.DECODE}" for each in narrowed.where)
+        return measure(narrowed, grouping, exact=exact, costs=with_costs or (exact and is_decoding), progress=progress)
 
     whole = measured(selection)
     report = report_of(selection, grouping, whole, for_a_screen)
@@ -47,7 +55,7 @@ def build_report(
         phases = {}
     elif grouping.split == Key.PHASE:
         phases = by_network
-    elif exact:
+    elif exact or with_costs:
         phases = by_work.splits(selection, grouping, Key.PHASE, measured)
     else:
         phases = by_work.split_times(selection, Key.PHASE, whole.members)
@@ -56,6 +64,7 @@ def build_report(
         network.splits, network.generation = by_network.get(network.id, []), generation.get(network.id)
         if network.generation:
             network.generation.phases = phases.get(network.id, [])
+            network.findings += memory_bound_decoding(network)
     if generation and (report.loss.sampled_out or report.loss.dropped):
         report.notes.append("Steps are missing, so too few tokens are counted, and too much time outside the model.")
     own_ns = sum(span.total_ns for span in report.spans if span.name.startswith(OWN_WORK))
@@ -64,7 +73,7 @@ def build_report(
             f"layerscope itself held requests up for {duration(own_ns)}, to get node times. That counts as time "
             "outside the model. LAYERSCOPE_PROFILE_RUNS=0 does without."
         )
-    report.notes += served.notes()
+    report.notes += [*served.notes(), *counting_notes(whole)]
     return report
 
 
@@ -102,9 +111,10 @@ def report_of(
         spans=named_spans(cohort),
         counters=list(_counters(measured)),
     )
-    report.notes = [*caveats.of_each(selection.sources, caveats.notes), *_notes(selection, report)]
+    report.notes = [*caveats.of_each(selection.sources, caveats.notes), *_notes(selection, report, measured.members)]
     bare = {id_ for id_, each in cohort.networks.items() if each.inferences.count and not each.common.layers}
     report.notes += [*sent_notes(measured, bare), *grouping.caveats(declared)]
+    add_circumstances(report, selection, measured, cohort.networks.keys() - lesser)
     report.notes += [] if measured.exact else [APPROXIMATE]
     return report
 
@@ -179,7 +189,7 @@ def _counters(measured: Measurements) -> Iterator[model.Counter]:
         )
 
 
-def _notes(selection: Selection, report: model.Report) -> Iterator[str]:
+def _notes(selection: Selection, report: model.Report, members: list[Member]) -> Iterator[str]:
     """Those that take the figures to tell."""
     armnn = [each for each in selection.sources if each.summary.info == ARMNN_INFO]
     if armnn and report.undescribed.inferences.count:
@@ -187,6 +197,8 @@ def _notes(selection: Selection, report: model.Report) -> Iterator[str]:
             "A network was never described, so its layers have no names. Arm NN describes only what it loads "
             "after the collector has answered: start the collector first."
         )
+    if any(each.summary.has_averages for each in selection.sources):
+        yield from averages.notes(selection, [x for each in members for x in each.averages.values()])
     if armnn and len(selection.sources) == 1:
         yield from _uncounted_inferences(armnn[0], report.counters)
     if any(layer.device_time for network in report.networks for layer in network.layers):

@@ -9,6 +9,8 @@ from layerscope_server.query.caveats import Loss
 from layerscope_server.query.definitions import titles
 from layerscope_server.query.durations import Times
 from layerscope_server.query.grouping import NO_GROUP
+from layerscope_server.query.machine import Setting
+from layerscope_server.report.cost_model import Efficiency, Memory
 from layerscope_server.text import inner_title
 
 
@@ -42,6 +44,13 @@ class Layer(Times):
     """It has only device spans, so those are what its times describe."""
     kernel: bool = False
     """It is device work of a parent that was timed on the host. It is in that one's `device_ns`, and has no share."""
+    flops: int | None = None
+    bytes: int | None = None
+    activation_bytes: int | None = None
+    """These three are summed over its runs. Like the next two, they leave out the layers inside it."""
+    parameters: int | None = None
+    weight_bytes: int | None = None
+    dtype: str | None = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -111,6 +120,19 @@ class Finding:
 
 
 @dataclass(slots=True, kw_only=True)
+class Averages:
+    """Of a network whose layers have only mean times. Their counts and totals are over all `with_layers`."""
+
+    recordings: int
+    inferences: int | None
+    """That the means are over. If a file does not say, it is None, and that file counts as one inference."""
+    layers_ns: int
+    """All the layers together, in one inference."""
+    whole_inferences: bool
+    """Whether the inferences were timed one by one. If not, their time is that of their layers."""
+
+
+@dataclass(slots=True, kw_only=True)
 class Breakdown:
     """Where the time of some inferences of one network went."""
 
@@ -121,6 +143,9 @@ class Breakdown:
     groups: list[Group] = field(default_factory=list)
     tree: list[Branch] = field(default_factory=list)
     """Of the layers that ran. Each block comes before those inside it."""
+    averages: Averages | None = None
+    efficiency: Efficiency | None = None
+    memory: Memory | None = None
 
     @property
     def is_nested(self) -> bool:
@@ -164,6 +189,19 @@ class Generation:
 
 
 @dataclass(slots=True, kw_only=True)
+class ProcessMemory:
+    """What the whole process had resident, in those of a network's selected inferences in which that was read."""
+
+    inferences: int
+    peak_bytes: int
+    p50_peak_bytes: int
+    """Each inference's peak is the most that was seen in it. It is exact only if the process had never had more."""
+    first_bytes: int | None
+    last_bytes: int | None
+    """At the end of the first and the last. None for several recordings."""
+
+
+@dataclass(slots=True, kw_only=True)
 class Network(Breakdown):
     id: int
     name: str
@@ -171,6 +209,9 @@ class Network(Breakdown):
     findings: list[Finding] = field(default_factory=list)
     splits: list[Split] = field(default_factory=list)
     generation: Generation | None = None
+    environments: list[Setting] = field(default_factory=list)
+    """Each one that differs among its recordings."""
+    process_memory: ProcessMemory | None = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -281,7 +322,7 @@ def ranking(network: Breakdown) -> list[Share]:
         "(unknown layers)": other.unknown_layers_ns,
     }
     rows += [Share(name, time, 0) for name, time in rest.items() if time]
-    if network.inferences.count:
+    if network.inferences.count and (other.unattributed_ns or not network.averages):
         rows.append(Share("(no layer)", other.unattributed_ns, 0))
     whole = sum(row.self_ns for row in rows if row.fraction is not None) or 1
     return [row if row.fraction is None else Share(*row[:2], row.self_ns / whole, *row[3:]) for row in rows]
@@ -297,7 +338,7 @@ def median_self_times(network: Network, medians: Mapping[int, int] | None = None
     `medians` stand in for the layers' own `p50_ns`, and a layer that they lack is left out.
     """
     if medians is None:
-        medians = {layer.id: layer.p50_ns for layer in network.layers if layer.count}
+        medians = {layer.id: layer.typical_ns for layer in network.layers if layer.count}
     layers = [layer for layer in network.layers if layer.id in medians and network.inferences.with_layers]
     whole = {layer.id: medians[layer.id] * layer.count / network.inferences.with_layers for layer in layers}
     inside = defaultdict[tuple[int | None, bool], float](float)

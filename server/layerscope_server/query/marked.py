@@ -1,0 +1,47 @@
+"""The selected inferences of each network, with what the client noted of them: attributes, and the process's memory."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from layerscope_server.query.durations import Array
+from layerscope_server.query.measurements import Measurements, Member
+from layerscope_server.query.measuring import selected_frames
+from layerscope_server.query.selection import Selection
+from layerscope_server.query.work import Work, read_work
+
+_MOST_UNASKED = 200_000
+"""Inferences. Of more, an answer from summaries does not wait for them to be read."""
+
+
+class Selected(NamedTuple):
+    """One recording's selected inferences of one network."""
+
+    member: Member
+    work: Work
+    places: Array
+    """In order of start."""
+
+
+def can_read(measured: Measurements) -> bool:
+    snapshots = [member.extent.snapshot for member in measured.members]
+    is_quick = sum(each.inferences for each in snapshots) <= _MOST_UNASKED
+    return measured.exact or (is_quick and not any(each.index.remote for each in snapshots))
+
+
+def selected_inferences(
+    selection: Selection, measured: Measurements, keys: Sequence[str]
+) -> Iterator[tuple[int, Selected]]:
+    """With the network's common id. Recordings that have no attributes or usage are passed over."""
+    members = [each for each in measured.members if each.extent.snapshot.summary.attribute_rows and each.inferences]
+    if not (sources := [each.extent.snapshot for each in members]):
+        return
+    works = read_work(sources, keys, usage=True)
+    for member, work, selected in zip(members, works, selected_frames(selection.of(*sources)), strict=True):
+        places = np.flatnonzero(selected & work.is_inference)
+        places = places[np.lexsort((work.starts[places], work.networks[places]))]
+        networks, firsts = np.unique(work.networks[places], return_index=True)
+        for own, part in zip(networks.tolist(), np.split(places, firsts[1:]), strict=False):
+            if own in member.ids.networks:
+                yield member.ids.networks[own].id, Selected(member, work, part)
