@@ -28,7 +28,7 @@ def _renew_lock() -> None:
 os.register_at_fork(after_in_child=_renew_lock)
 
 
-def wants_connections() -> bool | None:
-    """None unless the environment says."""
-    given = os.environ.get("LAYERSCOPE_CONNECTIONS", "").strip().lower()
+def wants(feature: str) -> bool | None:
+    """None unless the environment says, as in `LAYERSCOPE_CONNECTIONS=0`."""
+    given = os.environ.get(f"LAYERSCOPE_{feature.upper()}", "").strip().lower()
     return given not in ("0", "false", "no", "off") if given else None

@@ -10,6 +10,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from layerscope_protocol.costs.cost import UNKNOWN, Cost
+from layerscope_protocol.costs.onnx import Operands, cost_of
+from layerscope_protocol.costs.tensors import Tensor, dtype_named
 from layerscope_protocol.labels import restore_backslashes
 from layerscope_protocol.layers import format_shapes
 from layerscope_protocol.onnxruntime_caveats import Caveats
@@ -47,6 +50,13 @@ class Execution(NamedTuple):
     """An index into `Profile.nodes`."""
     time: Interval
     children: list["Execution"]
+    operands: Operands | None = None
+    """None for a kernel, and in a profile that has no shapes."""
+
+    def cost(self, op: str, weight: Tensor | None = None) -> Cost:
+        if not self.operands:
+            return UNKNOWN
+        return cost_of(op, self.operands._replace(weight=weight) if weight else self.operands)
 
 
 class _Kernel(NamedTuple):
@@ -71,6 +81,9 @@ class Profile:
         self._nodes: list[Node] = []
         self._numbers: dict[tuple[object, ...], int] = {}
         self._node, self._start, self._end, self._thread = (array("q") for _ in range(4))
+        self._operands: list[Operands | None] = []
+        self._latest_operands: dict[int, tuple[object, Operands | None]] = {}
+        self._known_operands: dict[Operands | None, Operands | None] = {}
         self._events_named: defaultdict[str, array[int]] = defaultdict(lambda: array("q"))
         self._unnamed: dict[int, Node] = {}
         self._previous_node: tuple[str, str] | None = None
@@ -136,6 +149,12 @@ class Profile:
         self._start.append(start)
         self._end.append(end)
         self._thread.append(thread)
+        # Most nodes have the same shapes as in their last run, and comparing those is much quicker than reading them.
+        shapes = args.get("input_type_shape"), args.get("output_type_shape")
+        if (latest := self._latest_operands.get(number)) is None or latest[0] != shapes:
+            operands = _operands(args)
+            latest = self._latest_operands[number] = shapes, self._known_operands.setdefault(operands, operands)
+        self._operands.append(latest[1])
 
     def _add_kernel(self, name: str, args: dict[str, Any], time: Interval) -> None:
         """ONNX Runtime lists a node's kernels right after it. Older releases give them only its operator."""
@@ -211,7 +230,7 @@ class Profile:
         open_nodes: defaultdict[int, list[Execution]] = defaultdict(list)
         for event in sorted(events, key=lambda event: (start[event], end[event] > start[event], -end[event])):
             time = Interval(start[event], end[event], self._thread[event])
-            execution = Execution(self._node[event], time, [*self._launched.get(event, ())])
+            execution = Execution(self._node[event], time, [*self._launched.get(event, ())], self._operands[event])
             around = open_nodes[time.thread]
             while around and around[-1].time.end_ns <= time.start_ns:
                 around.pop()
@@ -241,12 +260,20 @@ class _RunFinder:
 
 def _describe(name: str, index: object, args: dict[str, Any]) -> Node:
     op = str(args.get("op_name", ""))
-    inputs, outputs = (
-        [map(int, shape) for tensor in args.get(f"{side}_type_shape") or () for shape in tensor.values()]
-        for side in ("input", "output")
-    )
+    inputs, outputs = ([each.shape for each in _tensors(args, side)] for side in ("input", "output"))
     title = restore_backslashes(name.removesuffix(_NODE_SUFFIX)) or (op if index is None else f"{op}_{index}")
     return Node(title, op, str(args.get("provider", "")), format_shapes(inputs, outputs))
+
+
+def _operands(args: dict[str, Any]) -> Operands | None:
+    constant = str(args.get("parameter_size", ""))
+    inputs, outputs = (_tensors(args, side) for side in ("input", "output"))
+    return Operands(inputs, outputs, int(constant) if constant.isdecimal() else 0) if outputs else None
+
+
+def _tensors(args: dict[str, Any], side: str) -> tuple[Tensor, ...]:
+    pairs = (pair for tensor in args.get(f"{side}_type_shape") or () for pair in tensor.items())
+    return tuple(Tensor(tuple(map(int, shape)), dtype_named(dtype)) for dtype, shape in pairs)
 
 
 def _times(event: dict[str, Any]) -> tuple[int, int, int]:

@@ -8,6 +8,18 @@ ARMNN_OPTIONS = (
 )
 
 
+class Unknown(int):
+    """Stands for a figure that the source cannot tell. It is null in JSON, and left empty in a table."""
+
+
+UNKNOWN_NS = Unknown(0)
+
+
+def with_nulls(fields: Iterable[tuple[str, object]]) -> dict[str, object]:
+    """A `dict_factory` for `dataclasses.asdict`."""
+    return {name: None if type(value) is Unknown else value for name, value in fields}
+
+
 def printable(text: str) -> str:
     """A runtime's text with its control characters spelled out, so that a terminal only shows it."""
     if text.isprintable():
@@ -39,6 +51,8 @@ def plural(count: int, noun: str) -> str:
 
 
 def duration(nanoseconds: float) -> str:
+    if type(nanoseconds) is Unknown:
+        return ""
     if nanoseconds < 999.5:
         return f"{nanoseconds:.0f} ns"
     return _scaled(nanoseconds / 1000, ("us", "ms", "s"))
@@ -50,6 +64,13 @@ def signed(nanoseconds: int) -> str:
 
 def size(count: int) -> str:
     return f"{count} B" if count < 1000 else _scaled(count / 1000, ("kB", "MB", "GB", "TB"))
+
+
+def amount(value: float, unit: str = "") -> str:
+    """As in `8.21 GFLOP`."""
+    if value < 999.5:
+        return f"{value:.3g} {unit}".strip()
+    return _scaled(value / 1000, tuple(prefix + unit for prefix in "kMGTP"))
 
 
 def _scaled(value: float, units: tuple[str, ...]) -> str:

@@ -69,13 +69,14 @@ def test_only_the_first_call_is_followed_and_that_can_be_switched_off(torch, joi
     with layerscope.torch.instrument(model := joined(between), client=client):
         model(x), model(x)
     monkeypatch.setenv("LAYERSCOPE_CONNECTIONS", "0")
+    monkeypatch.setenv("LAYERSCOPE_COSTS", "0")
     with layerscope.torch.instrument(model, client=client):
         model(x)
     assert modes == [1, 0, 0]
 
 
 def test_a_first_call_that_raises_or_runs_long_leaves_no_mode_behind(torch, joined, client, monkeypatch):
-    monkeypatch.setattr("layerscope.torch._connections._MOST_OPERATORS", 3)
+    monkeypatch.setattr("layerscope.torch._watcher._MOST_OPERATORS", 3)
     for model in joined(lambda a, b: 1 / 0), joined(lambda a, b: a + b + a + b):
         with layerscope.torch.instrument(model, client=client), contextlib.suppress(ZeroDivisionError):
             model(torch.ones(3, 4))

@@ -13,7 +13,8 @@ from typing import Any
 import onnxruntime
 
 from layerscope._network import Layer, Network
-from layerscope.onnxruntime._onnx_file import FileNode, mapped, nodes_in, size_with_weights
+from layerscope.onnxruntime._onnx_file import FileNode, mapped, nodes_in, size_with_weights, weights_in
+from layerscope_protocol.costs.tensors import Tensor
 
 MOST_BYTES = 500_000_000
 """A larger model is loaded twice only on request."""
@@ -28,6 +29,8 @@ class Graph:
 
     def __init__(self, model: Any, options: Any, providers: Iterable[Any] | None, *, any_size: bool) -> None:
         self.problem: str | None = None
+        self.weights: dict[str, Tensor] = {}
+        """The largest of each node, by its name."""
         self._nodes: list[FileNode] = []
         self._paths: list[str] = []
         self._placed: set[Layer] = set()
@@ -36,7 +39,10 @@ class Graph:
                 if not any_size and size_with_weights(data) > MOST_BYTES:
                     raise ValueError(f"it is over {MOST_BYTES // 10**6} MB. LAYERSCOPE_CONNECTIONS=1 lifts that limit")
                 originals = nodes_in(data)
-            self._nodes = _optimised(model, options, providers)
+            self._nodes, weights = _optimised(model, options, providers)
+            for node in self._nodes:
+                if node.name and (own := [weights[name] for name in node.inputs if name in weights]):
+                    self.weights[node.name] = max(own, key=lambda weight: (len(weight.shape), weight.elements))
             self._paths = list(_paths(self._nodes, originals))
         except Exception as error:  # ONNX Runtime's errors share no base
             self._nodes, self.problem = [], str(error).partition("\n")[0][:200]
@@ -64,7 +70,7 @@ class Graph:
         return (next(queues.get((node.name, node.op), iter(())), None) for node in self._nodes)
 
 
-def _optimised(model: Any, theirs: Any, providers: Iterable[Any] | None) -> list[FileNode]:
+def _optimised(model: Any, theirs: Any, providers: Iterable[Any] | None) -> tuple[list[FileNode], dict[str, Tensor]]:
     """Another provider may take minutes to compile, so the graph is then taken as all providers get it."""
     options, levels = onnxruntime.SessionOptions(), onnxruntime.GraphOptimizationLevel
     others = {each if isinstance(each, str) else each[0] for each in providers or ()} - {_CPU}
@@ -79,7 +85,7 @@ def _optimised(model: Any, theirs: Any, providers: Iterable[Any] | None) -> list
         options.optimized_model_filepath = saved = os.path.join(folder, "graph.onnx")
         _Session(model, options, [_CPU], enable_fallback=0)
         with mapped(saved) as data:
-            return nodes_in(data)
+            return nodes_in(data), weights_in(data)
 
 
 def _paths(nodes: Sequence[FileNode], originals: Sequence[FileNode]) -> Iterator[str]:

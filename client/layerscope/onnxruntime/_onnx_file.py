@@ -8,11 +8,15 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from layerscope_protocol.costs.tensors import Tensor
+
 # Field numbers, from onnx.proto.
 _GRAPH_OF_MODEL, _NODE_OF_GRAPH, _GRAPH_OF_ATTRIBUTE = 7, 1, 6
 _INPUT, _OUTPUT, _NAME, _OP, _ATTRIBUTE, _METADATA = 1, 2, 3, 4, 5, 9
 _WEIGHT_OF_GRAPH, _PLACE_OF_WEIGHT = 5, 13
+_SIZE_OF_WEIGHT, _TYPE_OF_WEIGHT, _NAME_OF_WEIGHT = 1, 2, 8
 _KEY, _VALUE = 1, 2
+_TYPES = {1: "float32", 2: "uint8", 3: "int8", 10: "float16", 16: "bfloat16"}
 
 _VARINT, _DELIMITED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}
 _OF_A_WEIGHT, _OF_A_NODE = 1 << 10, 1 << 22  # bytes from each end
@@ -48,6 +52,17 @@ def mapped(model: Any) -> Iterator[Data]:
 def nodes_in(data: Data) -> list[FileNode]:
     """In the file's order, with those of a subgraph ahead of the node that holds it."""
     return [node for graph in _graphs(data) for node in _nodes(data, graph)]
+
+
+def weights_in(data: Data) -> dict[str, Tensor]:
+    """By name. ONNX Runtime's own files have a field for each size."""
+    found = {}
+    for weight in (weight for graph in _graphs(data) for weight in _each(data, graph, _WEIGHT_OF_GRAPH)):
+        numbers = [(number, value) for number, value in _all_fields(data, weight) if isinstance(value, int)]
+        if dtype := _TYPES.get(dict(numbers).get(_TYPE_OF_WEIGHT, 0)):
+            name = "".join(_text(data, each) for each in _each(data, weight, _NAME_OF_WEIGHT))
+            found[name] = Tensor(tuple(size for number, size in numbers if number == _SIZE_OF_WEIGHT), dtype)
+    return found
 
 
 def size_with_weights(data: Data) -> int:
@@ -104,12 +119,18 @@ def _each(data: Data, message: _Stretch, wanted: int) -> list[_Stretch]:
 
 
 def _fields(data: Data, message: _Stretch) -> Iterator[tuple[int, _Stretch]]:
-    """Those that hold text or a message. Raises `LookupError` if this is no protobuf."""
+    """Those that hold text or a message."""
+    return ((number, value) for number, value in _all_fields(data, message) if isinstance(value, tuple))
+
+
+def _all_fields(data: Data, message: _Stretch) -> Iterator[tuple[int, _Stretch | int]]:
+    """With the integers too. Raises `LookupError` if this is no protobuf."""
     at, end = message
     while at < end:
         tag, at = _varint(data, at)
         if tag & 7 == _VARINT:
-            _, at = _varint(data, at)
+            value, at = _varint(data, at)
+            yield tag >> 3, value
         elif tag & 7 == _DELIMITED:
             size, at = _varint(data, at)
             yield tag >> 3, (at, min(at + size, end))

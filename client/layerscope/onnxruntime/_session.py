@@ -16,7 +16,8 @@ import onnxruntime
 from layerscope import _lifecycle
 from layerscope._client import Client
 from layerscope._log import Warnings
-from layerscope._shared_client import shared_client, wants_connections
+from layerscope._shared_client import shared_client, wants
+from layerscope.onnxruntime._circumstances import introduce, native_threads
 from layerscope.onnxruntime._graph import Graph
 from layerscope.onnxruntime._later import LaterWindows
 from layerscope.onnxruntime._origin import origin_of
@@ -51,6 +52,8 @@ def _timed(name: str, feed: str | None = None) -> Callable[..., Any]:
             if later and may_open and (stand_in := later.session_for_a_run(self._load_again)):
                 return run(stand_in, *arguments, **keywords)
             work = self._layerscope_inputs.work(arguments[1] if len(arguments) > 1 else keywords.get(feed))
+        if self._layerscope_crowding:
+            work = (work or _NO_WORK) | self._layerscope_crowding
         span, finished = self._layerscope_network.inference(attributes=work or _NO_WORK), None
         if window is None or window.ended:
             with span:
@@ -85,6 +88,7 @@ class InferenceSession(PlainSession):  # type: ignore[misc]
     _layerscope_graph: Graph | None = None
     _layerscope_providers: tuple[tuple[Any, ...], dict[str, Any]] = (), {}
     _layerscope_stands_in = False
+    _layerscope_crowding: Work = _NO_WORK
 
     def __init__(
         self,
@@ -111,7 +115,7 @@ class InferenceSession(PlainSession):  # type: ignore[misc]
         client = client or shared_client()
         options = onnxruntime.SessionOptions() if sess_options is None else sess_options
         self._layerscope_providers, self._layerscope_layers = (arguments, keywords), NodeLayers()
-        connections = wants_connections() if connections is None else connections
+        connections = wants("connections") if connections is None else connections
         if profile_runs and _MISSING:
             _warnings.once("ONNX Runtime %s lacks %s, so its nodes are not timed", onnxruntime.__version__, _MISSING[0])
             profile_runs = 0
@@ -120,13 +124,15 @@ class InferenceSession(PlainSession):  # type: ignore[misc]
             providers = arguments[0] if arguments else keywords.get("providers")
             self._layerscope_graph = Graph(path_or_bytes, options, providers, any_size=bool(connections))
         with self._opening_window():
-            start = time.monotonic_ns()
+            threads_before, start = native_threads(), time.monotonic_ns()
             super().__init__(path_or_bytes, options, *arguments, **keywords)
             end = time.monotonic_ns()
             if not self._adopt(name, path_or_bytes, client):
                 return
             with self._layerscope_network.loading(start_ns=start, end_ns=end):
                 pass
+            with _warnings.instead_of_faults("a session's threads are unknown"):
+                self._layerscope_crowding = {**introduce(self._layerscope_network, self, threads_before, profile_runs)}
         if problem := self._layerscope_graph and self._layerscope_graph.problem:
             self._layerscope_network._note(f"Its connections are unknown, as its graph was not read: {problem}.")
         if profile_runs and not client._queue.closed:
@@ -158,6 +164,7 @@ class InferenceSession(PlainSession):  # type: ignore[misc]
         other._layerscope_settings, other._layerscope_network = self._layerscope_settings, self._layerscope_network
         other._layerscope_layers, other._layerscope_inputs = self._layerscope_layers, self._layerscope_inputs
         other._layerscope_graph, other._layerscope_stands_in = self._layerscope_graph, True
+        other._layerscope_crowding = self._layerscope_crowding
         arguments, keywords = self._layerscope_providers
         with other._opening_window():
             PlainSession.__init__(
@@ -215,7 +222,8 @@ class InferenceSession(PlainSession):  # type: ignore[misc]
             window = None
         if window:
             window.enter()
-        work, start = self._layerscope_inputs.work(input_feed), time.monotonic_ns()
+        work = (self._layerscope_inputs.work(input_feed) or _NO_WORK) | self._layerscope_crowding
+        start = time.monotonic_ns()
 
         def done(outputs: Any, data: Any, error: str) -> None:
             end = time.monotonic_ns()

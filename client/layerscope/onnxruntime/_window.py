@@ -20,6 +20,7 @@ from layerscope._client import Client
 from layerscope._network import Layer, Network
 from layerscope._spans.kernel import Span
 from layerscope.onnxruntime._graph import Graph
+from layerscope_protocol.costs.cost import Cost
 from layerscope_protocol.labels import NODES_AWAITED, OWN_WORK
 from layerscope_protocol.onnxruntime_events import read_events
 from layerscope_protocol.onnxruntime_profile import Execution, Interval, Node, Profile
@@ -39,7 +40,7 @@ class Run(NamedTuple):
     span: Span
 
 
-NodeLayers = dict[tuple[Layer | None, Node, int], Layer]
+NodeLayers = dict[tuple[Layer | None, Node, int], tuple[Layer, Cost]]
 """By the layer around it, the node without its shapes, and how many such come before. A model's windows share it."""
 
 
@@ -156,19 +157,24 @@ class ProfileWindow:
         for note in profile.notes():
             self._network._note(note)
         if self._graph:
-            nodes = [(layer, node.op) for (_, node, _), layer in self._layers.items() if not node.device]
+            nodes = [(layer, node.op) for (_, node, _), (layer, _) in self._layers.items() if not node.device]
             self._graph.describe(self._network, nodes)
 
     def _record(self, profile: Profile, executions: list[Execution], parent: Span, container: Layer | None) -> None:
-        for number, (start, end, _), children in executions:
+        for execution in executions:
+            number, (start, end, _), children, _ = execution
             node, key = profile.nodes[number], (container, *self._keys[number])
-            if (layer := self._layers.get(key)) is None:
-                layer = self._layers[key] = self._network.layer(
+            cost = execution.cost(node.op, self._graph.weights.get(node.name) if self._graph else None)
+            if key not in self._layers:
+                layer = self._network.layer(
                     node.name, op=node.op, backend=node.provider, shapes=node.shapes, parent=container
                 )
                 layer._site.on_parents_thread = True
-            start, end = self._origin + start, self._origin + end
-            with layer.run(parent=parent, start_ns=start, end_ns=end, device_time=node.device) as span:
+                self._network._add_cost(layer, cost)
+                self._layers[key] = layer, cost
+            layer, declared = self._layers[key]
+            start, end, own = self._origin + start, self._origin + end, cost.differing_from(declared) or None
+            with layer.run(parent=parent, start_ns=start, end_ns=end, device_time=node.device, attributes=own) as span:
                 self._record(profile, children, span, layer)
 
     def _after_fork(self) -> None:

@@ -26,6 +26,7 @@ class Inputs:
         self._cache = next((name for name in cache if "encoder" not in name and "cross" not in name), None)
         self._is_decoder = bool(cache) or any(each.name.startswith(_PRESENT) for each in session.get_outputs())
         self._has_encoder = any("encoder" in name for name in names)
+        self._caches = cache
         self._read = [*self._shown, *filter(None, [self._cache])]
         self._latest: tuple[object, Work] = None, {}
 
@@ -37,7 +38,10 @@ class Inputs:
                 shapes.pop(self._cache or "", None)  # A merged decoder is then given one that it ignores.
             latest = self._latest
             if shapes != latest[0]:
-                latest = self._latest = shapes, self._work({name: s for name, s in shapes.items() if s is not None})
+                work = self._work({name: shape for name, shape in shapes.items() if shape is not None})
+                if work.get(Key.CONTEXT) and (size := sum(_bytes_of(feed.get(name)) for name in self._caches)):
+                    work[Key.CACHE.value] = size
+                latest = self._latest = shapes, work
             return latest[1]
         except Exception:
             return None
@@ -65,3 +69,7 @@ def _shape_of(value: Any) -> Any:
     """Of an array or an `OrtValue`. A list has none."""
     shape = getattr(value, "shape", None)
     return shape() if callable(shape) else shape
+
+
+def _bytes_of(value: Any) -> int:
+    return int(value.tensor_size_in_bytes() if hasattr(value, "tensor_size_in_bytes") else getattr(value, "nbytes", 0))

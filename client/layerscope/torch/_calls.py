@@ -16,8 +16,8 @@ import torch
 
 from layerscope._client import Client, connect
 from layerscope._log import Warnings
-from layerscope._shared_client import shared_client, wants_connections
-from layerscope.torch._connections import Connections, can_follow
+from layerscope._shared_client import shared_client, wants
+from layerscope.torch._circumstances import Circumstances
 from layerscope.torch._internals import (
     in_compiler,
     is_no_real_call,
@@ -25,6 +25,7 @@ from layerscope.torch._internals import (
     missing,
     swap_compiler_callback,
 )
+from layerscope.torch._learning import Learning
 from layerscope.torch._origin import origin_of
 from layerscope.torch._requests import Requests
 from layerscope.torch._tree import (
@@ -37,6 +38,7 @@ from layerscope.torch._tree import (
     uncompiled,
     watch_dtype,
 )
+from layerscope.torch._watcher import Watcher
 from layerscope.torch._work import Call
 
 _OUTSIDE = (
@@ -50,8 +52,6 @@ _CHANGED = (
 )
 _MOST_CHANGES = 8  # Beyond that, new modules join the latest network.
 _SEARCH_SECONDS = 1.0
-_FEWEST_CONNECTED = 3  # modules, with the model itself
-_NOTHING = contextlib.nullcontext()
 
 _Module = torch.nn.Module
 _original = _Module.__call__
@@ -77,10 +77,12 @@ _adopter: Adopter | None = None
 class Instrumentation:
     """What `instrument` gives. As a context manager, it is removed at the end of the block."""
 
-    def __init__(self, model: Any, name: str | None, depth: int | None, client: Client, connections: bool) -> None:
+    def __init__(
+        self, model: Any, name: str | None, depth: int | None, client: Client, connections: bool, costs: bool = False
+    ) -> None:
         self._client = client
         self._name, self._depth = type_name(model) if name is None else name, depth
-        self._follows = connections and can_follow()
+        self._wanted = {"connections": connections, "costs": costs and not client._queue.closed}
         self._when_vacant: Callable[[Instrumentation], None] = Instrumentation.remove
         self._changes, self._searched_at = 0, 0.0
         self._renewing = threading.Lock()
@@ -90,12 +92,14 @@ class Instrumentation:
     def _load(self, name: str) -> None:
         self._network = self._client.network(name)
         self._by_path: dict[str, ModuleLayer] = {}
-        self._connections = Connections(self._network) if self._follows else None
+        self._learning = Learning(self._network, **self._wanted)
+        self._watcher = self._learning.watcher
 
     def _declare(self, model: Any) -> None:
         self._members = declare(model, self._network, self._depth, self._by_path)
         self._network._set_origin(lambda: origin_of(model, self._depth))
         self._encoders = encoders_of(model)
+        self._circumstances = Circumstances(self._network)
         self._dtype_now = watch_dtype(model)
         self._dtype = self._dtype_now()
         self._declared, self._has_changed = len(self._members), False
@@ -112,8 +116,8 @@ class Instrumentation:
 
     def _look_at(self, member: ModuleLayer, module: Any) -> "Instrumentation":
         """It may have been compiled since it was declared."""
-        if not member.is_hidden and note_if_hidden(self._network, module):
-            member.is_hidden = True
+        if not member.hidden_by and (hidden := note_if_hidden(self._network, module)):
+            member.hidden_by = hidden
             self._has_changed |= member.seen
         return self
 
@@ -187,27 +191,35 @@ class Instrumentation:
                 call.of_a_part(self._encoders.get(key) or member.layer.name, is_encoder=key in self._encoders)
         if key != self._key and key not in self._encoders:
             self._network._note(_OUTSIDE)
-        follows = self._connections and not member.seen and len(self._members) >= _FEWEST_CONNECTED
-        with (
-            self._connections.following() if self._connections and follows else _NOTHING,
-            self._network.inference(attributes=call.work if call else None) as inference,
-        ):
-            outputs = self._call(member, module, arguments, keywords)
-        with contextlib.suppress(Exception):
-            for name, value in call.further_work(outputs).items() if call else ():
-                inference.set(name, value)
+        work = call.work if call else None
+        circumstances = self._circumstances
+        recompiled_ns = circumstances.before(key, module)
+        with self._learning.around(member, self._members, work) as gained:
+            with self._network.inference(attributes=work) as inference:
+                outputs = self._call(member, module, arguments, keywords)
+            further: dict[str, Any] = {}
+            with contextlib.suppress(Exception):
+                further = call.further_work(outputs) if call else {}
+            if further and work is not None:
+                work |= further
+        for name, value in (further | gained if gained else further).items():
+            inference.set(name, value)
+        circumstances.after(key, inference, outputs, recompiled_ns)
+        if not self._learning.is_weighed:
+            with contextlib.suppress(Exception):  # A tensor's subclass may refuse any question.
+                self._learning.weigh(self._model(), self._members)
         return outputs
 
     def _call(self, member: ModuleLayer, module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        connections = self._connections
-        is_followed = connections and connections.thread == threading.get_ident()
-        if connections and is_followed:
-            connections.enter(member.layer, [*arguments, *keywords.values()])
-        with member.run():
-            outputs = _original(module, *arguments, **keywords)
-        if connections and is_followed:
-            connections.leave(member.layer, outputs)
-        member.is_settled = not connections or connections.thread is None
+        watcher, outputs = self._watcher, None
+        if is_watched := watcher.thread == threading.get_ident():
+            watcher.enter(member, [*arguments, *keywords.values()])
+        try:
+            with member.run():
+                outputs = _original(module, *arguments, **keywords)
+        finally:
+            if is_watched:
+                watcher.leave(member, outputs)
         if not member.seen:
             member.seen = True
             with contextlib.suppress(Exception):  # A tensor's subclass may refuse any question.
@@ -221,12 +233,14 @@ def instrument(
     name: str | None = None,
     depth: int | None = None,
     connections: bool | None = None,
+    costs: bool | None = None,
     client: Client | None = None,
 ) -> Instrumentation:
     """Record each call of `model` as an inference, and each call of a module in it as an execution of a layer.
 
     `depth` is how many levels below the model get layers. `connections` is whether to find what feeds each, in the
-    first call. It defaults to `LAYERSCOPE_CONNECTIONS`, or else to true.
+    first call. It defaults to `LAYERSCOPE_CONNECTIONS`, or else to true. `costs` is whether to count each one's
+    operations and bytes, in a few calls. It defaults to `LAYERSCOPE_COSTS`, or else to true.
     `client` defaults to one that the process shares.
     """
     if not isinstance(model, _Module):
@@ -235,11 +249,12 @@ def instrument(
         raise ValueError(f"depth must be None or an integer, 0 or more, not {depth!r}")
     if earlier := models.get(id(model)):
         earlier.remove()
-    follows = wants_connections() is not False if connections is None else connections
+    follows = wants("connections") is not False if connections is None else connections
+    counts = wants("costs") is not False if costs is None else costs
     if not is_supported():
         (idle := Instrumentation(model, name, 0, connect(enabled=False), False)).remove()
         return idle
-    instrumentation = Instrumentation(model, name, depth, client or shared_client(), follows)
+    instrumentation = Instrumentation(model, name, depth, client or shared_client(), follows, counts)
     _stand_in()
     requests.watch_generate(type(uncompiled(model)))
     requests.watch_pipelines()
@@ -296,7 +311,8 @@ def _call(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
         if callback:
             return _original(self, *arguments, **keywords)
     running = _running.get()
-    if running is not None and (member := running._members.get(id(self))) is not None and member.is_settled:
+    member = running._members.get(id(self)) if running is not None else None
+    if running is not None and member is not None and member.seen and running._watcher.thread is None:
         with member.run():
             # All that PyTorch's own `__call__` does, without the cost of its frame.
             if _only_forwards and self._compiled_call_impl is None:
@@ -319,7 +335,7 @@ def _call(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
 
 # After a graph break, the compiler would otherwise compile `_call` anew for each module, and soon hit its limit.
 keep_from_compiler(_call, with_its_calls=False)
-keep_from_compiler(Connections.__torch_dispatch__, with_its_calls=True)
+keep_from_compiler(Watcher.__torch_dispatch__, with_its_calls=True)
 
 
 def _find_owner(module: Any, running: Instrumentation | None) -> tuple[Instrumentation | None, int]:

@@ -18,22 +18,27 @@ _HOST_TIME = (
     "Modules ran on {}, and these are the host's times. They show the launching of work and any waiting for it, "
     "not what each module cost the device."
 )
+_COMPILED = "Compiled"
 _DEEPEST_CONTAINER = 3
 
 
 class ModuleLayer:
     """A module, known by its id, and its layer."""
 
-    __slots__ = ("children", "is_hidden", "is_settled", "layer", "reference", "run", "seen")
+    __slots__ = ("children", "hidden_by", "layer", "reference", "run", "seen")
 
     def __init__(self, layer: Layer) -> None:
         self.layer, self.run = layer, layer.run
         self.reference: weakref.ref[Any] | None = None
         self.children: list[ModuleLayer] = []
-        self.is_hidden = False
-        """Whether nothing inside it can be seen."""
-        self.seen = self.is_settled = False
-        """The second holds once nothing more is to be learnt from its calls."""
+        self.hidden_by: str | None = None
+        """Why nothing inside it can be seen."""
+        self.seen = False
+
+    @property
+    def is_compiled(self) -> bool:
+        """Then not even its operators can."""
+        return self.hidden_by == _COMPILED
 
 
 def declare(model: Any, network: Network, depth: int | None, by_path: dict[str, ModuleLayer]) -> dict[int, ModuleLayer]:
@@ -59,7 +64,7 @@ def declare(model: Any, network: Network, depth: int | None, by_path: dict[str, 
                     parent.children.append(member)
             # An id can be used again once its module is gone.
             member.reference = weakref.ref(module, functools.partial(members.pop, id(module)))
-            members[id(module)], member.is_hidden = member, hidden
+            members[id(module)], member.hidden_by = member, hidden
             parent, level = member, level + 1
         if not hidden and (depth is None or level <= depth):
             for name, child in module.named_children():
@@ -118,10 +123,10 @@ def uncompiled(module: Any) -> Any:
     return children.get("_orig_mod", module) if isinstance(children, dict) else module
 
 
-def note_if_hidden(network: Network, module: Any) -> bool:
+def note_if_hidden(network: Network, module: Any) -> str | None:
     if hidden := _hidden_by(module):
         network._note(_OPAQUE.format(hidden))
-    return bool(hidden)
+    return hidden
 
 
 def _has_forward(module: Any) -> bool:
@@ -133,7 +138,7 @@ def _hidden_by(module: Any) -> str | None:
         return "Scripted and traced"
     compiled_forward = hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
     if compiled_forward or uncompiled(module) is not module or getattr(module, "_compiled_call_impl", None):
-        return "Compiled"
+        return _COMPILED
     return None
 
 

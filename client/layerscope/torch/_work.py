@@ -20,6 +20,7 @@ Work = dict[str, str | int]
 # Plain strings, which the span kernel sends without calling Python.
 _SHAPE, _BATCH, _MODULE = Key.SHAPE.value, Key.BATCH.value, Key.MODULE.value
 _PHASE, _TOKENS, _CONTEXT = Key.PHASE.value, Key.TOKENS.value, Key.CONTEXT.value
+_CACHE = Key.CACHE.value
 _TOKEN_INPUTS = ("decoder_input_ids", "decoder_inputs_embeds", "input_ids", "inputs_embeds")
 _MAIN_INPUTS = (*_TOKEN_INPUTS, "input_features", "input_values", "pixel_values")
 """These go first, as `generate` passes keywords in an order of its own."""
@@ -81,6 +82,7 @@ class Call:
             is_first = context == 0 or self._tokens > 1
         self.work |= {_PHASE: (Phase.PREFILL if is_first else Phase.DECODE).value, _TOKENS: self._tokens}
         self.work |= {} if context is None else {_CONTEXT: context}
+        self.work |= {_CACHE: size} if context and (size := _bytes_of(cache)) else {}
 
     def further_work(self, outputs: Any) -> Work:
         """The first call of a hand-written loop is given no cache, and shows what it was by returning one."""
@@ -105,3 +107,15 @@ def _length_of(cache: Any) -> int | None:
         return None if isinstance(length, torch.Tensor) and length.device.type != "cpu" else int(length)
     except Exception:
         return None
+
+
+def _bytes_of(cache: Any) -> int:
+    """Of its keys and values, or 0 if it keeps them in some other way."""
+    try:
+        if isinstance(cache, tuple | list):
+            return sum(tensor.nbytes for tensor in tensors_in(cache))
+        if hasattr(cache, "cross_attention_cache"):
+            return _bytes_of(cache.self_attention_cache) + _bytes_of(cache.cross_attention_cache)
+        return sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers if layer.keys is not None)
+    except Exception:
+        return 0

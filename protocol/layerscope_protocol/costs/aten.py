@@ -18,31 +18,34 @@ _Outputs = Sequence[Tensor] | None
 _Rule = Callable[[Arguments, _Outputs], Cost]
 
 _VIEWS = """
-    alias as_strided broadcast_tensors broadcast_to chunk detach diagonal empty empty_like empty_strided expand
-    expand_as is_nonzero item lift_fresh _local_scalar_dense movedim mT narrow new_empty numpy_T permute record_stream
-    _reshape_alias resize resolve_conj resolve_neg result_type select size slice split split_with_sizes squeeze swapaxes
-    sym_size t tensor_split transpose unbind unflatten unfold _unsafe_view unsafe_chunk unsafe_split unsqueeze view
-    view_as view_as_complex view_as_real _assert_async _assert_tensor_metadata _has_compatible_shallow_copy_type
+    alias as_strided _assert_async _assert_tensor_metadata broadcast_tensors broadcast_to chunk detach diagonal empty
+    empty_like empty_strided expand expand_as _has_compatible_shallow_copy_type is_nonzero item lift_fresh
+    _local_scalar_dense mT movedim narrow new_empty numpy_T permute record_stream _reshape_alias resize resolve_conj
+    resolve_neg result_type select size slice split split_with_sizes squeeze swapaxes sym_size t tensor_split transpose
+    unbind unflatten unfold unsafe_chunk unsafe_split _unsafe_view unsqueeze view view_as view_as_complex view_as_real
 """
 _ELEMENT_WISE = """
-    abs add addcdiv addcmul __and__ __or__ bitwise_and bitwise_not bitwise_or ceil celu clamp clamp_max clamp_min clip
-    cos div elu eq erf exp floor floor_divide ge gelu glu gt hardsigmoid hardswish hardtanh isin isinf isnan le
-    leaky_relu lerp log log1p log2 log_sigmoid log_sigmoid_forward logical_and logical_not logical_or lt masked_fill
-    maximum minimum mish mul ne neg pow prelu _prelu_kernel reciprocal relu relu6 remainder round rsqrt rsub selu sigmoid
-    sign silu sin softplus sqrt square sub tanh threshold true_divide where add_relu quantize_per_tensor dequantize
+    abs add add_relu addcdiv addcmul __and__ bitwise_and bitwise_not bitwise_or ceil celu clamp clamp_max clamp_min clip
+    cos dequantize div elu eq erf exp floor floor_divide ge gelu glu gt hardsigmoid hardswish hardtanh isin isinf isnan
+    le leaky_relu lerp log log1p log2 log_sigmoid log_sigmoid_forward logical_and logical_not logical_or lt masked_fill
+    maximum minimum mish mul ne neg __or__ pow prelu _prelu_kernel quantize_per_tensor reciprocal relu relu6 remainder
+    round rsqrt rsub selu sigmoid sign silu sin softplus sqrt square sub tanh threshold true_divide where
 """
 _REDUCTIONS = """
-    all amax amin any argmax argmin cumsum cumprod equal linalg_vector_norm logsumexp max mean min norm prod std sum topk
-    var var_mean adaptive_avg_pool1d adaptive_avg_pool2d _adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool2d
+    adaptive_avg_pool1d adaptive_avg_pool2d _adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool2d all amax amin
+    any argmax argmin avg_pool1d avg_pool2d avg_pool3d cumprod cumsum equal linalg_vector_norm logsumexp max max_pool1d
+    max_pool2d max_pool2d_with_indices max_pool3d max_pool3d_with_indices mean min norm prod quantized_max_pool2d std
+    sum topk var var_mean
 """
 _COPIES = """
-    cat channel_shuffle clone concat constant_pad_nd flip im2col lift_fresh_copy pad pixel_shuffle pixel_unshuffle
-    reflection_pad1d reflection_pad2d repeat repeat_interleave replication_pad1d replication_pad2d roll stack tile
-    _to_copy tril triu upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact2d
+    cat channel_shuffle clone concat constant_pad_nd contiguous flatten flip im2col lift_fresh_copy pad pixel_shuffle
+    pixel_unshuffle reflection_pad1d reflection_pad2d repeat repeat_interleave replication_pad1d replication_pad2d
+    reshape reshape_as roll stack tile to _to_copy tril triu type_as upsample_nearest1d upsample_nearest2d
+    upsample_nearest3d _upsample_nearest_exact2d
 """
-_COPIES_OR_VIEWS = "contiguous flatten reshape reshape_as to type_as"
 _FILLS = """
-    arange eye fill full full_like linspace new_full new_ones new_zeros ones ones_like scalar_tensor zero zeros zeros_like
+    arange eye fill full full_like linspace new_full new_ones new_zeros ones ones_like scalar_tensor zero zeros
+    zeros_like
 """
 _ATTENTION = """
     scaled_dot_product_attention _scaled_dot_product_attention_math _scaled_dot_product_cudnn_attention
@@ -183,11 +186,6 @@ def _reduction(inputs: Arguments, outputs: _Outputs) -> Cost:
     return counted(inputs[0].elements, _tensors(inputs), outputs or (), inputs[0].dtype)
 
 
-def _pool(inputs: Arguments, outputs: Any, axes: int) -> Cost:
-    window = math.prod(inputs[1]) ** (axes // len(inputs[1]))
-    return counted(window * outputs[0].elements, inputs[:1], outputs, inputs[0].dtype)
-
-
 def _copy(inputs: Arguments, outputs: Any) -> Cost:
     return counted(0, _tensors(inputs[:1]), outputs, None)
 
@@ -210,7 +208,7 @@ _RULES = _rules(
     (_VIEWS, lambda _inputs, _outputs: FREE),
     (_ELEMENT_WISE, _each(tensors.ELEMENT_WISE)),
     (_REDUCTIONS, _reduction),
-    (_COPIES + _COPIES_OR_VIEWS, _copy),
+    (_COPIES, _copy),
     (_FILLS, lambda _, outputs: UNKNOWN if outputs is None else counted(0, (), outputs, None)),
     ("embedding gather index index_select masked_select take_along_dim _unsafe_index", _lookup),
     ("copy index_add index_copy index_put _index_put_impl scatter scatter_add", _write_into),
@@ -236,9 +234,6 @@ _RULES = _rules(
     ("rms_norm _fused_rms_norm _weight_norm _weight_norm_interface", _normalising(tensors.RMS_NORM)),
     ("softmax _softmax _safe_softmax _masked_softmax log_softmax _log_softmax", _normalising(tensors.SOFTMAX)),
     ("dropout native_dropout bernoulli", _normalising(tensors.ELEMENT_WISE)),
-    ("max_pool1d avg_pool1d", functools.partial(_pool, axes=1)),
-    ("max_pool2d max_pool2d_with_indices quantized_max_pool2d avg_pool2d", functools.partial(_pool, axes=2)),
-    ("max_pool3d max_pool3d_with_indices avg_pool3d", functools.partial(_pool, axes=3)),
     ("upsample_linear1d upsample_bilinear2d", lambda i, o: _each(8)(i, o) if o else UNKNOWN),
     ("upsample_bicubic2d upsample_trilinear3d", lambda i, o: _each(32)(i, o) if o else UNKNOWN),
 )

@@ -1,9 +1,13 @@
 """A layer's cost, and the facts in which it travels."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from layerscope_protocol.attributes import MAX_VALUE, Key
+
+INPUT_KEYS = tuple(key.value for key in (Key.MODULE, Key.PHASE, Key.CONTEXT, Key.SHAPE))
 MOST_FACTS = 64
 """Of one network or layer. A collector passes over any more."""
 LARGEST = (1 << 63) - 1
@@ -19,7 +23,7 @@ class Cost(NamedTuple):
     activation_bytes: int | None = None
     """Of the new tensors that it makes."""
     live_bytes: int | None = None
-    """The most that all the inference's tensors, apart from weights, held at once while it ran."""
+    """The most that the tensors which the inference has made held at once, while it ran."""
     parameters: int | None = None
     weight_bytes: int | None = None
     dtype: str | None = None
@@ -52,10 +56,14 @@ UNKNOWN = Cost()
 
 def inputs_of(attributes: Mapping[str, object]) -> str:
     """What is the same for all inferences of a network that do the same work."""
-    return "|".join(str(attributes.get(key, "")) for key in INPUT_KEYS)
+    return "|".join(str(attributes.get(key, ""))[:MAX_VALUE] for key in INPUT_KEYS)
 
 
-INPUT_KEYS = "module", "phase", "context", "shape"
+def sizes_in(inputs: str) -> tuple[tuple[str, ...], list[int]]:
+    """Its form, which inputs that differ only in size share, and those sizes."""
+    module, _, rest = inputs.partition("|")
+    pieces = re.split("([0-9]{1,18})", rest)
+    return (module, *pieces[::2]), list(map(int, pieces[1::2]))
 
 
 def encode_facts(facts: Mapping[str, object]) -> str:

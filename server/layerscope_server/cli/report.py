@@ -26,7 +26,8 @@ if TYPE_CHECKING:
     from layerscope_server.store.snapshot import Snapshot
 
 report_options = combined(
-    output_options("table", "json", "csv", "markdown", "html"), selecting.flags_options(*selecting.ALL)
+    output_options("table", "json", "csv", "markdown", "html"),
+    selecting.flags_options(*selecting.ALL, *selecting.COSTS),
 )
 
 
@@ -65,14 +66,18 @@ def write_reports(
     from layerscope_server.report.compute import build_report
     from layerscope_server.report.outline import present
 
-    for_a_screen = format_ == "table" and flags.showing().fits_a_screen
+    showing = flags.showing()
+    for_a_screen = format_ == "table" and showing.fits_a_screen
+    costs = True if showing.efficiency or showing.memory else None if format_ == "json" else False
     with progress_bar("Fetching") as progress:
         reports = [
-            build_report(selection, flags.grouping(), exact=exact, for_a_screen=for_a_screen, progress=progress)
+            build_report(
+                selection, flags.grouping(), exact=exact, for_a_screen=for_a_screen, costs=costs, progress=progress
+            )
             for selection, exact in asked
         ]
     again = [*flags.arguments(), *_where_to_look()]
-    answers = [present(report, flags.showing(), [source or report.recording.id, *again]) for report in reports]
+    answers = [present(report, showing, [source or report.recording.id, *again]) for report in reports]
     write_answers(answers, format_, output)
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from layerscope_protocol.costs.tensors import dtype_named
 from layerscope_server.cli.options import archive_option, combined
 from layerscope_server.cli.service_options import Quantity
 from layerscope_server.query.conditions import Condition
@@ -20,6 +21,17 @@ if TYPE_CHECKING:
 
 _UNITS = {"ns": 1, "us": 10**3, "ms": 10**6, "s": 10**9, "m": 60 * 10**9, "h": 3600 * 10**9, "d": 86400 * 10**9}
 TIME = Quantity("time", _UNITS | {"": 10**9}, "250ms or 1.5s")
+_PREFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "p": 10**15}
+
+
+def _rate(name: str, units: tuple[str, ...], example: str) -> Quantity:
+    return Quantity(
+        name, {prefix + unit: factor for prefix, factor in _PREFIXES.items() for unit in units}, example, 10**4
+    )
+
+
+_FLOPS = _rate("rate", ("", "flop", "flops", "flop/s", "ops", "op/s"), "2.5T or int8=10T")
+_BANDWIDTH = _rate("rate", ("", "b", "b/s"), "50GB")
 _FOR_PROGRAMS = ("json", "csv")
 
 SOURCE_HELP = (
@@ -47,6 +59,10 @@ class Flags:
     depth: int | None = None
     top: int | None = None
     all: bool = False
+    efficiency: bool = False
+    memory: bool = False
+    peak_flops: tuple[tuple[str, float], ...] = ()
+    peak_bandwidth: float | None = None
 
     def selection(self, sources: "Sequence[Snapshot]") -> "Selection":
         from layerscope_server.query.selection import Selection
@@ -70,10 +86,12 @@ class Flags:
     def grouping(self, keys: Sequence[str] = ()) -> "Grouping":
         from layerscope_server.query.grouping import Grouping
 
-        return Grouping(self.by, keys, self.split, self.layer, folds=not (self.all and (self.tree or self.depth)))
+        folds = not (self.all and (self.tree or self.depth))
+        return Grouping(self.by, keys, self.split, self.layer, folds, self.peak_flops, self.peak_bandwidth)
 
     def showing(self) -> Showing:
-        return Showing(self.tree, self.depth, self.top, self.all)
+        stated = bool(self.peak_flops or self.peak_bandwidth)
+        return Showing(self.tree, self.depth, self.top, self.all, self.efficiency or stated, self.memory)
 
     def arguments(self) -> list[str]:
         """Those that select the same inferences again."""
@@ -103,6 +121,14 @@ def _numbers(_context: click.Context, _parameter: click.Parameter, text: str | N
     if not found or not int(found[1]) or int(found[3] or found[1]) < int(found[1]):
         raise click.BadParameter(f"{text!r} is not like 7, 10-20 or 100-, counting from 1.")
     return int(found[1]), None if found[3] == "" else int(found[3] or found[1])
+
+
+def _peak_flops(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> tuple[object, ...]:
+    """A rate with no type is that of float32, which also stands for each type that has none."""
+    parts = (text.rpartition("=") for text in texts)
+    return tuple(
+        (dtype_named(kind.strip()) or "float32", _FLOPS.convert(rate, parameter, context)) for kind, _, rate in parts
+    )
 
 
 _OPTIONS: dict[str, dict[str, Any]] = {
@@ -140,6 +166,18 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 SHOWING = ("layer", "tree", "depth", "top", "all")
 SELECTING = ("network", "warmup", "since", "until", "inferences", "where", "split")
 ALL = tuple(_OPTIONS)
+_OPTIONS |= {
+    "efficiency": {"is_flag": True, "help": "Show rates and limits, ranked by the time that could be saved."},
+    "memory": {"is_flag": True, "help": "Show weights, activations, the cache and the peak."},
+    "peak_flops": {
+        "metavar": "[DTYPE=]RATE",
+        "multiple": True,
+        "callback": _peak_flops,
+        "help": "The device's operations a second, such as 2.5T or int8=10T. May be repeated.",
+    },
+    "peak_bandwidth": {"type": _BANDWIDTH, "help": "The device's bytes a second, such as 50GB."},
+}
+COSTS = tuple(_OPTIONS)[len(ALL) :]
 
 
 def flags_options(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -157,7 +195,7 @@ def flags_options(*names: str) -> Callable[[Callable[..., Any]], Callable[..., A
                 raise click.UsageError(f"--by {flags.by} gives a list, so it does not go with --tree or --depth.")
             return command(*arguments, flags=flags, **given)
 
-        return combined(*(click.option(f"--{name}", **_OPTIONS[name]) for name in names))(with_flags)
+        return combined(*(click.option(f"--{name.replace('_', '-')}", **_OPTIONS[name]) for name in names))(with_flags)
 
     return decorate
 

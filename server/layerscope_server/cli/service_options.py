@@ -23,7 +23,7 @@ class Quantity(click.ParamType[int]):
         self.name, self._units, self._example, self._least = name, units, example, least
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
-        found = re.fullmatch(r"(\d{1,15}(?:\.\d{1,9})?) ?([a-z]*)", str(value).strip().lower(), re.ASCII)
+        found = re.fullmatch(r"(\d{1,15}(?:\.\d{1,9})?) ?([a-z/]*)", str(value).strip().lower(), re.ASCII)
         if not found or found[2] not in self._units:
             self.fail(f"{value!r} is not like {self._example}.", param, ctx)
         if (amount := round(float(found[1]) * self._units[found[2]])) < self._least:

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from layerscope_protocol.attributes import Key, Phase
+from layerscope_protocol.costs.cost import VARYING
+from layerscope_protocol.torch_trace import GPU_BUSY, GPU_IDLE
 from layerscope_server.explain.sizes import NEIGHBOURS, by_size, encoder_lengths, sizes_of
 from layerscope_server.query.durations import Array
 from layerscope_server.query.inferences import InferenceSeries, percentile
@@ -20,7 +22,7 @@ _NOTABLE = math.log(1.1)
 _ENOUGH_PEERS, _FURTHEST_PEER = 24, math.log(1.5)
 KINDS = (Key.PHASE, Key.MODULE)
 _OF_THE_REQUEST = (Key.REQUEST, Key.TRACE, Key.STATUS, Key.SEQUENCES, Key.PROMPT_TOKENS, Key.NEW_TOKENS)
-_NO_WORK = {*SIZES, *KINDS, *_OF_THE_REQUEST}
+_NO_WORK = {*SIZES, *KINDS, *_OF_THE_REQUEST, Key.CACHE, Key.COUNTING, *VARYING, GPU_BUSY, GPU_IDLE}
 
 
 def kinds_of(work: Work) -> Array:

@@ -31,6 +31,9 @@ class Grouping:
     """Globs. With any, only the layers that match one are shown, with what is inside them."""
     folds: bool = True
     """Whether a tree has one block for twins."""
+    peak_flops: tuple[tuple[str, float], ...] = ()
+    peak_bandwidth: float | None = None
+    """What the user says that the device can do in a second: operations by data type, and bytes."""
 
     def chosen(self, layers: Iterable[DeclaredLayer]) -> set[int]:
         """The ids of those that are to be shown. Like the other methods, it takes those of any number of networks."""

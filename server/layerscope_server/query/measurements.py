@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from layerscope_server.query.averages import MeanNetwork
+from layerscope_server.query.cost_tables import Runs
 from layerscope_server.query.definitions import Definitions
 from layerscope_server.query.durations import Durations
 from layerscope_server.query.engine import Extent
@@ -27,6 +29,8 @@ class Member:
     """How many are selected, and the longest of them, by its own ids of networks."""
     period: tuple[int, int] | None
     looseness: Looseness
+    averages: Mapping[int, MeanNetwork] = field(default_factory=dict)
+    """By its own ids of networks. `inferences` does not count what they were taken over."""
 
 
 @dataclass(slots=True)
@@ -45,6 +49,8 @@ class MeasuredNetwork:
     """By layer and whether it is device time."""
     shares: Counter[tuple[int, int, int]] = field(default_factory=Counter)
     """By the fields of a `Share` after its network."""
+    averages: list[MeanNetwork] = field(default_factory=list)
+    """Of the members that have only means of its layers. The pools include them."""
     loads: list[int] = field(default_factory=list)
     firsts: list[Durations] = field(default_factory=list)
     """The first inference of each member that has its start."""
@@ -52,6 +58,13 @@ class MeasuredNetwork:
     """In those, by layer and whether it is device time."""
     first_self_ns: Counter[tuple[int, int, int]] = field(default_factory=Counter)
     """In those, by the first three fields of a `FirstPart`."""
+    # `costs.py` fills in the rest, if it is asked to.
+    runs: list[Runs] = field(default_factory=list)
+    cache_bytes: int | None = None
+    cache_growth: int | None = None
+    counted: int = 0
+    counting_ns: int = 0
+    """How many inferences, apart from a first, were slowed by counting their operations, and by how much."""
 
 
 @dataclass(slots=True)
@@ -73,6 +86,8 @@ class Cohort:
             networks[own].placements.add(placement)
         for network in {id(each): each for each in networks.values()}.values():
             network.members.append(member)
+        for own, means in member.averages.items():
+            networks[own].averages.append(means)
         for subject, durations in tally.durations.items():
             self._add_durations(r, member, subject, durations, networks.get(subject.network), device)
         for (host, layered, use, other), value in tally.shares.items():

@@ -4,7 +4,9 @@ import dataclasses
 
 import numpy as np
 
+from layerscope_server.query import averages
 from layerscope_server.query.choosing import left_out
+from layerscope_server.query.costs import add_costs, has_costs, has_figures_of_inferences
 from layerscope_server.query.database import Database, open_engine
 from layerscope_server.query.definitions import read_counters, read_definitions
 from layerscope_server.query.durations import Array
@@ -31,16 +33,27 @@ def measure(
     exact: bool,
     engine: Engine | None = None,
     fleet: Structures | None = None,
+    costs: bool = False,
     progress: Progress = no_progress,
 ) -> Measurements:
     """Definitions and summaries are read in this process. So are spans, unless another `engine` is given.
 
     With the structures of a `fleet`, inferences are also kept by device, and ids agree with its other answers.
+    `costs` takes one more pass over the spans, and needs a grouping with no keys.
     """
     with open_engine(progress) as local:
         measurements = _measure(selection, grouping, local, engine or local, fleet)
-        if exact:
-            _make_exact(selection, measurements, engine or local)
+        members = measurements.members
+        refinement = Refinement([pool for cohort in measurements.cohorts for pool in cohort.pools()] if exact else [])
+        of_layers = costs and has_costs(members)
+        of_inferences = (exact or costs) and not (engine or fleet) and has_figures_of_inferences(members)
+        if refinement.is_needed or of_layers or of_inferences:
+            _select_again(selection, members, engine or local, amend=of_layers)
+        if refinement.is_needed:
+            define_subjects(engine or local, [each.definitions for each in members])
+            refinement.run(engine or local)
+        if of_layers or of_inferences:
+            add_costs(local, measurements, of_layers=of_layers)
     return dataclasses.replace(measurements, exact=exact)
 
 
@@ -68,7 +81,11 @@ def _measure(
         ids = structures.add(definitions[r], ran)
         counts = {network: each.count for network, each in tally.inferences().items()}
         slowest = {network: each.max_ns or each.times()["max_ns"] for network, each in tally.inferences().items()}
-        member = Member(extents[r], definitions[r], ids, counts, slowest, tally.period, looseness_of([tally]))
+        has_means = extents[r].snapshot.summary.has_averages and not extents[r].start
+        means = averages.selected_averages(selection, definitions[r]) if has_means else {}
+        for network, own_means in means.items():
+            averages.add_to(tally, network, own_means, has_spans=network in counts)
+        member = Member(extents[r], definitions[r], ids, counts, slowest, tally.period, looseness_of([tally]), means)
         cohorts[keys[r]].add(r, member, tally, device_of(extents[r].snapshot) if fleet else None)
         members.append(member)
         counters = tally.counters if alone else counters
@@ -95,15 +112,9 @@ def selected_frames(selection: Selection) -> list[Array]:
     return [np.isin(work.ids, found["id"][found["r"] == r]) for r, work in enumerate(works)]
 
 
-def _make_exact(selection: Selection, measurements: Measurements, engine: Engine) -> None:
-    refinement = Refinement([pool for cohort in measurements.cohorts for pool in cohort.pools()])
-    if not refinement.is_needed:
-        return
-    members = measurements.members
+def _select_again(selection: Selection, members: list[Member], engine: Engine, *, amend: bool) -> None:
     extents, definitions = [each.extent for each in members], [each.definitions for each in members]
     # Amending changes no duration. It only moves late spans into inferences, which matters if some are left out.
-    amended = selection.is_narrowed and any(each.looseness.amended for each in members)
+    amended = (amend or selection.is_narrowed) and any(each.looseness.amended for each in members)
     read_spans(engine, extents, definitions, Looseness(amended, amended), samples=selection.by_time)
     narrow(engine, selection, extents, samples=False)
-    define_subjects(engine, definitions)
-    refinement.run(engine)

@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 _TIMES = " \N{MULTIPLICATION SIGN}"
@@ -17,6 +17,9 @@ class Showing:
     depth: int | None = None
     top: int | None = None
     everything: bool = False
+    efficiency: bool = field(default=False, compare=False)
+    memory: bool = field(default=False, compare=False)
+    """With either, a report's tables are of that in place of times."""
 
     @property
     def fits_a_screen(self) -> bool:

@@ -12,8 +12,13 @@ from layerscope_server.query.structures import Placement
 from layerscope_server.query.tally import Use
 from layerscope_server.query.tree import Folding, Tree, total
 from layerscope_server.report import model
+from layerscope_server.report.averages import averages_of, for_one_inference
+from layerscope_server.report.costs import Costed, add_declared, add_totals
+from layerscope_server.report.efficiency import efficiency_of
 from layerscope_server.report.findings import findings
+from layerscope_server.report.memory import memory_of
 from layerscope_server.report.twins import standing_out
+from layerscope_server.text import UNKNOWN_NS
 
 
 def fill_network(
@@ -27,27 +32,34 @@ def fill_network(
     """`names` are of all networks. `first_ns` and `load_ns` are means over the recordings that have them."""
     firsts = max(len(measured.firsts), 1)
     network.load_ns = sum(measured.loads) // max(len(measured.loads), 1)
-    network.inferences = inferences_of(measured)
+    network.inferences, network.averages = inferences_of(measured), averages_of(measured)
     network.layers = _layers(measured, firsts)
     _mark_kernels(network)
+    add_declared(network.layers, measured)
+    if costed := Costed(network.layers, measured) if measured.runs else None:
+        add_totals(costed)
     _add_other(network, measured.shares, names)
     declared = measured.common.layers
     ran, chosen = {layer.id for layer in network.layers if layer.count}, grouping.chosen(declared)
     tree = grouping.tree(declared, ran)
     network.tree = _branches(network, tree)
     # Findings are of the whole network, and those that concern none of the chosen layers are then dropped.
-    found = findings(network, measured.first_self_ns if judge_first else None)
+    found = findings(for_one_inference(network), measured.first_self_ns if judge_first else None)
     found += standing_out(network, Tree(declared, ran) if grouping.layers or not grouping.folds else tree)
     network.findings = [each for each in found if not each.layers or chosen.intersection(each.layers)]
     network.other.other_layers_ns = sum(x.self_ns for x in network.layers if x.id not in chosen and not x.kernel)
     network.layers = [layer for layer in network.layers if layer.id in chosen]
     network.groups = [] if grouping.by == "layer" else _groups(network, declared, ran & chosen, grouping)
+    if costed:
+        network.efficiency = efficiency_of(network, costed, measured, grouping)
+        network.memory = memory_of(network, costed, measured, grouping)
 
 
 def inferences_of(measured: MeasuredNetwork) -> model.Inferences:
+    first_ns = sum(first.total_ns for first in measured.firsts) // max(len(measured.firsts), 1)
     return model.Inferences(
         **measured.inferences.times(),
-        first_ns=sum(first.total_ns for first in measured.firsts) // max(len(measured.firsts), 1),
+        first_ns=UNKNOWN_NS if measured.inferences.averaged else first_ns,
         rest=Times(**measured.later_inferences.times()),
         with_layers=measured.shares[1, Use.COUNT, -1],
     )
@@ -60,9 +72,10 @@ def _layers(measured: MeasuredNetwork, firsts: int) -> list[model.Layer]:
         on_host, on_device = measured.layers.get((declared.id, 0)), measured.layers.get((declared.id, 1))
         only_on_device = bool(on_device and on_device.count) and not (on_host and on_host.count)
         timed = on_device if only_on_device else on_host
+        first_ns = measured.first_total_ns[declared.id, only_on_device] // firsts
         layers.append(
             model.Layer(
-                **(timed.times() if timed else {}),
+                **(timed.times() if timed else {}),  # type: ignore[arg-type]
                 id=declared.id,
                 name=declared.name,
                 backend=backend,
@@ -70,7 +83,7 @@ def _layers(measured: MeasuredNetwork, firsts: int) -> list[model.Layer]:
                 shapes=shapes,
                 parent=declared.parent,
                 inputs=declared.inputs,
-                first_ns=measured.first_total_ns[declared.id, only_on_device] // firsts,
+                first_ns=UNKNOWN_NS if measured.averages else first_ns,
                 device_ns=on_device.total_ns if on_device else 0,
                 device_time=only_on_device,
                 kernel=False,

@@ -15,7 +15,9 @@ from layerscope_server.render.answer import Answer
 from layerscope_server.render.screen import FINDINGS, HEIGHT
 from layerscope_server.render.sections import BAR, Cell, Section, closing, with_the_rest
 from layerscope_server.render.showing import SCREEN, Showing
+from layerscope_server.report import averages
 from layerscope_server.report import rows as csv_rows
+from layerscope_server.report.cost_outline import efficiency_sections, memory_section
 from layerscope_server.report.model import (
     About,
     Breakdown,
@@ -28,7 +30,7 @@ from layerscope_server.report.model import (
     Split,
 )
 from layerscope_server.report.tables import NEEDS, add_layers, figures
-from layerscope_server.text import duration, plural
+from layerscope_server.text import Unknown, duration, plural
 
 _NAMED_SOURCES = 3
 _MOST_NOTES, _NOTES_ON_A_SCREEN = 20, 4  # The first is for several recordings.
@@ -46,12 +48,13 @@ def present(report: Report, showing: Showing = SCREEN, asked: Sequence[str] = ()
         asides += [*describe_coverage(network), *(finding.text for finding in network.findings)]
     asides += [f"Loss: {report.loss}"] if report.loss.count else []
     has_a_table_for_each_part = report.split or (report.by != "layer" and any(x.generation for x in report.networks))
+    costs = showing.efficiency or showing.memory
     return Answer(
         report,
         functools.partial(_sections, report, showing, asked or [report.recording.id]),
         heading_level=1,
-        columns=[*csv_rows.COLUMNS, *["split"] * bool(report.split)],
-        rows=functools.partial(csv_rows.rows, report),
+        columns=[*csv_rows.COLUMNS, *["split"] * bool(report.split), *csv_rows.COST_COLUMNS * costs],
+        rows=functools.partial(csv_rows.rows, report, costs),
         asides=asides + report.notes,
         narrow=not showing.everything,
         one_screen=showing.fits_a_screen and not has_a_table_for_each_part,
@@ -87,7 +90,7 @@ def _sections(report: Report, showing: Showing, asked: Sequence[str]) -> Iterato
         weight, own = 2 * _MINOR + network.inferences.total_ns / whole_ns, list(_network(network, report, showing))
         for section in own:
             section.topic, section.weight = topic, weight
-        if showing.fits_a_screen:
+        if showing.fits_a_screen and not (showing.efficiency or showing.memory):
             own[0].brief = _brief(network, report.by, showing)
         yield from own
         if network.findings:
@@ -131,11 +134,15 @@ def _next_command(report: Report, asked: Sequence[str]) -> list[str]:
             return ["report", *asked, "--layer", max(parts, key=lambda branch: branch.total_ns).name]
         return ["report", *asked, *(["--by", "op"] if any(layer.op for layer in network.layers) else ["--all"])]
     rest = network.inferences.rest
-    return ["explain" if rest.max_ns > _LONG_TAIL * rest.p50_ns and not network.generation else "view", *asked]
+    return ["explain" if 0 < _LONG_TAIL * rest.p50_ns < rest.max_ns and not network.generation else "view", *asked]
 
 
 def _network(network: Network, report: Report, showing: Showing) -> Iterator[Section]:
     """Where its inferences are shown apart, one table of them all would only mislead."""
+    if showing.efficiency or showing.memory:
+        yield from efficiency_sections(network, report, showing) if showing.efficiency else ()
+        yield from [memory_section(network, report.by, showing)] if showing.memory else ()
+        return
     generation, key, splits = network.generation, report.split, network.splits
     if generation:
         yield generation_section(network.name, generation)
@@ -166,7 +173,7 @@ def _brief(network: Network, by: str, showing: Showing) -> Section:
         tokens = ("to first token", generation.first_token), ("for each further", generation.next_token)
         medians = [f"{duration(own.p50_ns)} {name}" for name, own in tokens if own.count]
         lines[:0] = [f"p50 {', '.join(medians)}"] * bool(medians)
-    elif times.count:
+    elif times.p99_ns:
         facts += f", p50 {duration(times.p50_ns)}, p99 {duration(times.p99_ns)}"
     return add_layers(Section(f"{network.name}: {facts}", lines), network, by, showing)
 
@@ -221,7 +228,9 @@ def _requests(routes: list[Route]) -> Section:
 
 def describe_coverage(network: Breakdown) -> Iterator[str]:
     inferences = network.inferences
-    if network.layers and inferences.with_layers < inferences.count:
+    if network.averages:
+        yield from averages.describe(network.averages)
+    elif network.layers and inferences.with_layers < inferences.count:
         yield f"layer times cover {inferences.with_layers:,} of {plural(inferences.count, 'inference')}"
 
 
@@ -235,6 +244,10 @@ def _facts(breakdown: Breakdown) -> list[str]:
 def _inferences(inferences: Inferences) -> Iterator[str]:
     if not inferences.count:
         yield "no inferences"
+        return
+    if type(inferences.p99_ns) is Unknown:
+        extremes = f", min {duration(inferences.min_ns)}, max {duration(inferences.max_ns)}" * bool(inferences.max_ns)
+        yield f"mean {duration(inferences.mean_ns)}{extremes}"
         return
     failed = f", {inferences.failed:,} failed" if inferences.failed else ""
     yield f"{plural(inferences.count, 'inference')} in {duration(inferences.total_ns)}{failed}"

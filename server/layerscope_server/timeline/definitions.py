@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from layerscope_protocol import averages
 from layerscope_protocol.attributes import REQUEST_NAMES
 from layerscope_protocol.counter_directory import DELTA, STEP, CounterDirectory
 from layerscope_protocol.fields import decode_text
@@ -39,7 +40,7 @@ class Definitions:
     def __init__(self) -> None:
         self.escaped = False
         """Whether the sender escapes names, as layerscope's client does."""
-        self.names_requests = False
+        self.names_requests = self.has_averages = False
         self._labels: dict[int, str] = {}
         self._entities = Entities()
         self.reloads = Reloads(self._entities)
@@ -96,6 +97,7 @@ class Definitions:
         elif role == Role.FACTS:
             if text:
                 self._entities[guid].add_facts(text)
+                self.has_averages |= averages.MARK in text
         elif text is not None:
             setattr(self._entities[guid], _TAGS[role], text)
             self.names_requests |= role == Role.NAME and text in REQUEST_NAMES

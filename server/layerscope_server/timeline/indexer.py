@@ -135,6 +135,7 @@ class Indexer:
         s.open_inferences, s.open_executions = counts.open_inferences, counts.open_executions
         s.stray_events, s.open_events = counts.stray_events, counts.open_events
         s.names_requests |= self.definitions.names_requests
+        s.has_averages |= self.definitions.has_averages
         s.cut_off = None
         if self._dialect:
             s.undecoded = self._dialect.undecoded

@@ -24,6 +24,8 @@ class Summary:
     """How often each of a few keys was set. So a question need not read the attributes to learn that there are none."""
     names_requests: bool = False
     """Whether anything has the name of a request."""
+    has_averages: bool = False
+    """Whether any layer's times are only means."""
     has_timeline: bool = False
     undecoded: str | None = None
     """The release whose timeline is not decoded, if this is one."""

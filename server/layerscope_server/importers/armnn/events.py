@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 from layerscope_protocol.span_records import EXECUTION, INFERENCE, LOAD
+from layerscope_server.importers.armnn.details import NO_DETAILS, Details
 from layerscope_server.importers.stream import StreamWriter
 
 INFERENCE_EVENT, EXECUTE_EVENT, LOAD_EVENT = "EnqueueWorkload", "Execute", "LoadedNetwork"
@@ -38,7 +39,7 @@ class Event:
     key: Hashable
     """Tells it from its siblings, and is the same in every inference."""
     backend: str = ""
-    shapes: str = ""
+    details: Details = NO_DETAILS
     device: bool = False
     children: list["Event"] = field(default_factory=list)
 
@@ -137,7 +138,8 @@ class NetworkWriter:
         if found := not event.device and _WORKLOAD.fullmatch(event.label):
             name, op = found["name"] or found["type"], found["op"]
             backend = event.backend or _BACKENDS.get(found["prefix"], "")
-        return self._writer.layer(self._network(), container, name, op, backend, event.shapes), backend
+        shapes, cost = event.details
+        return self._writer.layer(self._network(), container, name, op, backend, shapes, cost=cost), backend
 
     def _start(self, kind: int, subject: int, parent: int, event: Event) -> int:
         return self._writer.start(kind, subject, parent, event.start + self._shift, device=event.device)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from layerscope_protocol.labels import restore_backslashes
-from layerscope_protocol.layers import format_shapes
+from layerscope_server.importers.armnn.details import NO_DETAILS, Details, details_of
 from layerscope_server.importers.armnn.events import EXECUTE_EVENT, INFERENCE_EVENT, Event, check_depth, nanoseconds
 from layerscope_server.importers.logs import BETWEEN
 from layerscope_server.text import plural
@@ -46,7 +46,7 @@ class _Node:
     """An event of the document's tree, which stands for its occurrences in all inferences."""
 
     label: str
-    shapes: str = ""
+    details: Details = NO_DETAILS
     measurements: list[tuple[str, list[int]]] = field(default_factory=list)
     children: list["_Node"] = field(default_factory=list)
 
@@ -59,8 +59,8 @@ def read_document(text: str, notes: list[str]) -> list[Event]:
         document = _decode(_repaired(text))[0]
     try:
         members = document[0][1]
-        shapes = dict(_shapes(dict(entry)) for key, graph in members if key == "Graph" for entry in graph)
-        roots = _node("", members, shapes).children
+        entries = (dict(entry) for key, graph in members if key == "Graph" for entry in graph)
+        roots = _node("", members, {str(entry.get("GUID")): details_of(entry) for entry in entries}).children
     except (TypeError, AttributeError) as error:
         raise ValueError(f"a field has the wrong type: {error}") from None
     if unmeasured := sum(map(_count_unmeasured, roots)):
@@ -86,26 +86,17 @@ def _repaired(text: str) -> str:
     return _LAST_COMMA.sub("", _NAME_LINE.sub(escape, _LOG_LINE.sub("", text)))
 
 
-def _shapes(entry: dict[str, Any]) -> tuple[str, str]:
-    keys = sorted(entry, key=lambda key: (len(key), key))
-    inputs, outputs = (
-        [re.findall(r"\d+", dict(entry[key]).get("Shape", "")) for key in keys if re.fullmatch(side, key)]
-        for side in (r"Input \d+", r"Output \d+")
-    )
-    return str(entry.get("GUID")), format_shapes(inputs, outputs)
-
-
-def _node(label: str, members: _Members, shapes: dict[str, str], depth: int = 0) -> _Node:
+def _node(label: str, members: _Members, details: dict[str, Details], depth: int = 0) -> _Node:
     check_depth(depth)
     fields = {key: value for key, value in members if not isinstance(value, _Members)}
-    node = _Node(_LABELS.get(label, label), shapes.get(str(fields.get("GUID", "")), ""))
+    node = _Node(_LABELS.get(label, label), details.get(str(fields.get("GUID", "")), NO_DETAILS))
     for key, value in sorted(members, key=_position):
         if isinstance(value, _Members):
             name, inner = restore_backslashes(_NUMBER.sub("", key)), dict(value)
             if inner.get("type") == "Measurement" or ("type" not in inner and _KERNEL.match(name)):
                 node.measurements.append((name, _values(inner)))
             else:
-                node.children.append(_node(name, value, shapes, depth + 1))
+                node.children.append(_node(name, value, details, depth + 1))
     if "raw" in fields:
         node.measurements.append((_WALL_CLOCK[0], _values(fields)))
     return node
@@ -150,7 +141,7 @@ def _occurrences(node: _Node, notes: list[str]) -> list[Event]:
         duration, start = durations[number] if durations else 0, starts[number] if starts else None
         if duration is not None:
             events.append(Event(node.label, _UNPLACED if start is None else start, max(duration, 0), node))
-            events[-1].shapes = node.shapes
+            events[-1].details = node.details
             events[-1].children += _kernels(node, measured, number)
     for occurrences in children:
         _adopt(events, occurrences, notes)

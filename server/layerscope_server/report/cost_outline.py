@@ -1,0 +1,177 @@
+"""What `report --efficiency` and `report --memory` say to a person."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+from layerscope_server.query.conditions import Piece
+from layerscope_server.render.sections import BAR, Cell, Section
+from layerscope_server.render.showing import Showing
+from layerscope_server.report.cost_model import Bound, Efficiency, Holding, Memory, Rate
+from layerscope_server.report.costs import known_sum
+from layerscope_server.report.efficiency import launches_only, peak_rate
+from layerscope_server.report.memory import size_of
+from layerscope_server.report.model import Breakdown, Network, Report
+from layerscope_server.text import amount, duration, plural, size
+
+_Row = TypeVar("_Row", Rate, Holding)
+_ROWS = 12  # of a table that shares no screen
+_NEAR = 0.6  # of the limit
+_WORTH_SAVING = 0.15  # of the time
+_NO_PEAKS = (
+    "The limit is unknown. Run `layerscope calibrate` where the model runs, or give --peak-flops and --peak-bandwidth."
+)
+_REMEDIES = {
+    Bound.COMPUTE: "Try another layout, thread count or runtime, or a larger batch.",
+    Bound.MEMORY: "Try fusing it with its neighbours, by compiling or exporting the model, or another layout.",
+    Bound.OVERHEAD: "Its calls have little to do, so try a larger batch, or compiling or exporting the model.",
+}
+_AT_THE_LIMIT = {
+    Bound.COMPUTE: "Only fewer operations or a narrower type, such as int8, would make it much faster.",
+    Bound.MEMORY: "Only fewer bytes, as with int8 weights, or a larger batch would make it much faster.",
+}
+
+
+def efficiency_sections(network: Network, report: Report, showing: Showing) -> Iterator[Section]:
+    """A prefill and a decode step have little in common, so each phase has its own."""
+    key, splits = report.split, network.splits
+    if not splits and network.generation:
+        key, splits = "phase", network.generation.phases
+    parts: list[tuple[str, Breakdown]] = [(f", {Piece(key or '', each.value, ())}", each) for each in splits]
+    told: set[str] = set()
+    for suffix, part in parts or [("", network)]:
+        section = Section(f"{network.name}{suffix}: efficiency")
+        if efficiency := part.efficiency:
+            section.lines = [*_work(part, efficiency), *(line for line in _limit(efficiency) if line not in told)]
+            told.update(section.lines)
+            section.lines += _verdict(efficiency)
+            _add_rates(section, efficiency, report.by, showing)
+        else:
+            section.lines = [_why_unknown(part)]
+        yield section
+
+
+def _work(part: Breakdown, efficiency: Efficiency) -> Iterator[str]:
+    total, count = efficiency.total, max(part.inferences.with_layers, 1)
+    rates = f"{amount(total.flops_per_second, 'FLOP/s')}"
+    rates += "" if total.bytes is None else f" and {amount(total.bytes_per_second, 'B/s')}"
+    if efficiency.device_time:
+        yield f"{amount(total.flops, 'FLOP')} in {duration(total.time_ns)} of the device's time, at {rates}"
+    else:
+        moved = "" if total.bytes is None else f" and {size(total.bytes // count)}"
+        yield f"{amount(total.flops / count, 'FLOP')}{moved} an inference, at {rates}"
+    estimates = "; those marked ~ are estimated from other inputs" * total.estimated
+    yield f"costs are known for {efficiency.coverage:.1%} of the time{estimates}"
+
+
+def _limit(efficiency: Efficiency) -> Iterator[str]:
+    if not (peaks := efficiency.peaks):
+        yield _NO_PEAKS
+        return
+    dtype = efficiency.total.dtype
+    kind = f" in {dtype}" if dtype in peaks.flops_per_second else ""
+    rates = f"{amount(peak_rate(peaks, dtype), 'FLOP/s')}{kind} and {amount(peaks.bytes_per_second, 'B/s')}"
+    yield f"limit: {rates}, {peaks.source}"
+
+
+def _verdict(efficiency: Efficiency) -> Iterator[str]:
+    total = efficiency.total
+    if total.saving_ns is None:
+        return
+    saved = total.saving_ns / max(total.time_ns, 1)
+    text = f"At the limit it would save an estimated {saved:.0%}."
+    if total.bound in _AT_THE_LIMIT and saved < 1 - _NEAR:
+        text += f" It is bound by {total.bound}. {_AT_THE_LIMIT[Bound(total.bound)]}"
+    for first in efficiency.blocks[:1]:
+        if first.bound and (first.saving_ns or 0) > _WORTH_SAVING * total.time_ns and saved >= 1 - _NEAR:
+            is_near = _of_limit(first) >= _NEAR and first.bound in _AT_THE_LIMIT
+            text += f" The first row has most to gain. {(_AT_THE_LIMIT if is_near else _REMEDIES)[Bound(first.bound)]}"
+    yield text
+
+
+def _of_limit(rate: Rate) -> float:
+    return (rate.limit_ns or 0) / max(rate.time_ns, 1)
+
+
+def _why_unknown(part: Breakdown) -> str:
+    if not any(layer.count for layer in part.layers):
+        return "No layer was timed."
+    if any(layer.flops is not None for layer in part.layers) and launches_only(x.backend or "" for x in part.layers):
+        return "Only the launching of the device's work was timed. In PyTorch, record with --operators."
+    return "Nothing says what its layers cost. See docs/efficiency.md for the sources that do."
+
+
+def _add_rates(section: Section, efficiency: Efficiency, by: str, showing: Showing) -> None:
+    def row(rate: Rate) -> list[Cell]:
+        mark = "~" * rate.estimated
+        flops = mark + amount(rate.flops_per_second) if rate.flops else ""
+        moved = mark + amount(rate.bytes_per_second) if rate.bytes else ""
+        limit = ["", ""] if rate.saving_ns is None else [f"{_of_limit(rate):.0%}", duration(rate.saving_ns)]
+        return [rate.name, rate.op or "", rate.bound or "", duration(rate.time_ns), flops, moved, *limit]
+
+    def rest(rates: Sequence[Rate]) -> list[Cell]:
+        saving = known_sum(rate.saving_ns for rate in rates)
+        return ["", "", duration(sum(x.time_ns for x in rates)), "", "", "", "" if saving is None else duration(saving)]
+
+    by_layer = by == "layer" and showing.is_ranking
+    section.labels = ["Layer" if by_layer else "Block" if by == "layer" else by.capitalize(), "Op", "Bound"]
+    section.figures, section.needs = ["Time", "FLOP/s", "B/s", "Of limit", "Saving"], {"Op": 0}
+    section.rows_for = _first_rows(efficiency.layers if by_layer else efficiency.blocks, row, rest, showing)
+
+
+def memory_section(network: Network, by: str, showing: Showing) -> Section:
+    section, memory = Section(f"{network.name}: memory"), network.memory
+    section.lines = [*_tensors(network, memory)] if memory else ["Nothing says what its layers hold."]
+    if process := network.process_memory:
+        usual = f", and {size(process.p50_peak_bytes)} in the median inference" * (process.inferences > 1)
+        section.lines.append(f"process: at most {size(process.peak_bytes)} resident{usual}")
+    if not memory:
+        return section
+
+    def figures(own: Sequence[Holding]) -> list[Cell]:
+        parameters = known_sum(each.parameters for each in own)
+        sizes = known_sum(each.weight_bytes for each in own), known_sum(each.activation_bytes for each in own)
+        share = sum(map(size_of, own)) / max(size_of(memory.total), 1)
+        return [share, amount(parameters) if parameters else "", *(size(each) if each else "" for each in sizes)]
+
+    by_layer = by == "layer" and showing.is_ranking
+    section.labels = ["Layer" if by_layer else "Block" if by == "layer" else by.capitalize(), "Op"]
+    section.figures, section.needs = ["Share", "Parameters", "Weights", "Activations"], {BAR: 0, "Op": 1}
+    section.rows_for = _first_rows(
+        memory.layers if by_layer else memory.blocks,
+        lambda each: [each.name, each.op or "", *figures([each])],
+        lambda own: ["", *figures(own)],
+        showing,
+    )
+    return section
+
+
+def _tensors(network: Network, memory: Memory) -> Iterator[str]:
+    total = memory.total
+    weights = [size(total.weight_bytes)] if total.weight_bytes else []
+    if weights := weights + ([plural(total.parameters, "parameter")] if total.parameters else []):
+        yield f"weights: {', '.join(weights)}"
+    if total.activation_bytes:
+        yield f"activations: {size(total.activation_bytes)} made in a mean inference"
+    if memory.peak_bytes:
+        title = network.titles().get(memory.peak_layer or -1, "a layer that is not shown")
+        yield f"peak: {'an estimated ' * memory.peak_estimated}{size(memory.peak_bytes)} of those at once, in {title}"
+    if memory.cache_bytes:
+        growth = memory.cache_bytes_per_token
+        grows = f", growing by {size(growth)} a token for each sequence" if growth else ""
+        yield f"cache: up to {size(memory.cache_bytes)}{grows}"
+
+
+def _first_rows(
+    ranked: Sequence[_Row],
+    row: Callable[[_Row], list[Cell]],
+    rest: Callable[[Sequence[_Row]], list[Cell]],
+    showing: Showing,
+) -> Callable[[int | None], list[list[Cell]]]:
+    def rows_for(room: int | None) -> list[list[Cell]]:
+        most = (room or _ROWS) if showing.fits_a_screen else showing.top + 1 if showing.top else len(ranked)
+        if len(ranked) <= most:
+            return list(map(row, ranked))
+        others = ranked[most - 1 :]
+        return [*map(row, ranked[: most - 1]), [f"({len(others):,} more)", *rest(others)]]
+
+    return rows_for
