@@ -45,6 +45,7 @@ class Views:
             self.layers = self.connection.view("layers")
             self.inferences = self.connection.view("inferences")
             self.spans = self.connection.view("spans")
+            self.averages = self.connection.view("averages")
             self.counters = self.connection.view("counters")
             self._stack = stack.pop_all()
 

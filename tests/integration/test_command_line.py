@@ -89,7 +89,7 @@ def test_import_list_report_dump_and_rm(tmp_path):
         (["report", "absent.bin"], "absent.bin: No such file"),
         (["dump", "."], "a dump is of one stream"),
         (["report", os.devnull], "is empty"),
-        (["report", __file__], "is not a capture, an Arm NN profile or an ONNX Runtime profile"),
+        (["report", __file__], "is not a capture, an Arm NN profile, an ONNX Runtime profile, "),
         (["import", __file__], "is not a capture"),
         (["dump", captures.path("20.08/conv3.c2r")], "outgoing capture file"),
         (["report", CONV3, "--format", "pdf"], "'pdf' is not one of"),

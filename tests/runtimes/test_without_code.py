@@ -44,7 +44,7 @@ def test_run_makes_inputs_warms_up_and_keeps_the_recording(lookup):
     ],
 )
 def test_run_chooses_the_sizes_that_a_model_leaves_open(graphs, client, tmp_path, tensor, shape):
-    from layerscope_server.onnx_model import Model
+    from layerscope_server.runtimes.model import Model
 
     kind, name = tensor.split()
     (path := tmp_path / "model.onnx").write_bytes(graphs.build(f"g ({tensor}) => ({kind} y) {{ y = Neg({name}) }}"))

@@ -231,7 +231,7 @@ def test_a_cut_off_profile_gives_what_came_before_and_says_so():
         (document(event([1e30], [0])), "is not a time"),
         (ARMNN.decode().encode("utf-16-le"), "UTF-16 with a byte-order mark"),
         (gzip.compress(ARMNN)[:20], "the compressed file is cut off"),
-        (b'{"other": 1}', "is not a capture, an Arm NN profile or an ONNX Runtime profile"),
+        (b'{"other": 1}', "is not a capture, an Arm NN profile, an ONNX Runtime profile, "),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

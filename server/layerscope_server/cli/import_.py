@@ -13,13 +13,22 @@ if TYPE_CHECKING:
 
 
 @click.command("import")
-@click.argument("file", type=click.Path(allow_dash=True, path_type=Path))
+@click.argument("file", nargs=-1, required=True, type=click.Path(allow_dash=True, path_type=Path))
 @store_option
-def command(file: Path, store: "Store") -> None:
-    """Add a capture or profile file to the store, and print its id.
+def command(file: tuple[Path, ...], store: "Store") -> None:
+    """Add capture or profile files to the store, and print their ids.
 
-    FILE may be compressed, or - for standard input.
+    A FILE may be compressed, or - for standard input. Files that are parts of one run, such as TensorRT's profile
+    and its layer information, become one recording.
     """
+    from layerscope_server.importers.companions import joined
+
+    paths = list(dict.fromkeys(file))
+    for path in joined(paths).values() if paths[1:] else paths:
+        _import(path, store)
+
+
+def _import(file: Path, store: "Store") -> None:
     from layerscope_server.cli.output import progress_bar, say
     from layerscope_server.importers.files import open_file
     from layerscope_server.logs import logging_to_stderr
@@ -37,4 +46,6 @@ def command(file: Path, store: "Store") -> None:
     for warning in filter(None, (manifest.fault, *manifest.notes, summary.cut_off, undecoded)):
         say(f"warning: {warning}")
     click.echo(recording.id)
-    say(f"Imported {plural(summary.spans, 'span')}. Next: layerscope report {recording.id}")
+    found = [plural(summary.spans, "span")] * bool(summary.spans or not summary.has_averages)
+    found += ["the layers' means"] * summary.has_averages
+    say(f"Imported {' and '.join(found)}. Next: layerscope report {recording.id}")

@@ -64,7 +64,8 @@ def check_output(output: Path | None, sources: Sequence[Source] = ()) -> None:
     """Before the work, so that none is wasted."""
     if output and not output.parent.is_dir():
         raise InputError(f"cannot write {output}: there is no folder {output.parent}")
-    files = (source for source in sources if isinstance(source, Path) and source.is_file())
+    given = (each for source in sources for each in (source, *getattr(source, "beside", ())))
+    files = (source for source in given if isinstance(source, Path) and source.is_file())
     if output and output.is_file() and any(map(output.samefile, files)):
         raise InputError(f"{output} is the input itself, and would be overwritten")
 

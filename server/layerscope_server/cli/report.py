@@ -47,8 +47,9 @@ def command(
     sources = find_sources(store, source, archive)
     give_way_to(*sources)
     check_output(output, sources)
+    is_needed = is_terms(source) or source == "-" or any(hasattr(each, "beside") for each in sources)
     with opened(sources) as snapshots:
-        write_reports([snapshots], flags, format_, output, source if is_terms(source) or source == "-" else None)
+        write_reports([snapshots], flags, format_, output, source if is_needed else None)
 
 
 def write_reports(

@@ -16,14 +16,16 @@ from layerscope_server.cli.output import check_output, opened, progress_bar, say
 from layerscope_server.cli.report import report_options, write_reports
 from layerscope_server.cli.selecting import TIME, Flags
 from layerscope_server.errors import InputError
+from layerscope_server.runtimes import RUNTIMES, Setup, recorded
 
 if TYPE_CHECKING:
     from layerscope_server.store.folder import Store
     from layerscope_server.store.recording import Recording
 
 _WARMUP, _MOST_CANDIDATES = 5, 16
+_MOST_WITH_NODES = 500  # runs after the warm-up; ONNX Runtime holds their events in memory
 _SECONDS_FOR_MODELS, _SECONDS_FOR_COMMANDS = 50, 300
-_OF_MODELS = "dim", "shape", "files", "provider", "threads", "vary", "runs"
+_OF_MODELS = "dim", "shape", "files", "runtime", "provider", "threads", "vary", "runs"
 _OF_COMPARING = "fail_above", "min_share", "fail_undecided", "time_limit", "wall_clock"
 
 
@@ -45,6 +47,7 @@ class _Asked:
     dim: dict[str, str]
     shape: dict[str, str]
     files: dict[str, str]
+    runtime: str | None
     provider: Sequence[str]
     threads: int | None
     vary: dict[str, str]
@@ -65,7 +68,13 @@ class _Asked:
 @click.option("--dim", multiple=True, metavar="NAME=SIZE", callback=_assignments, help="Size a named dimension.")
 @click.option("--shape", multiple=True, metavar="INPUT=1x3x224x224", callback=_assignments, help="Shape an input.")
 @click.option("--input", "files", multiple=True, metavar="INPUT=FILE.npy", callback=_assignments, help="Give an input.")
-@click.option("--provider", multiple=True, metavar="NAME", help="An execution provider, such as cuda. By default, cpu.")
+@click.option("--runtime", type=click.Choice(RUNTIMES), help="By default, openvino for a .xml, and else onnxruntime.")
+@click.option(
+    "--provider",
+    multiple=True,
+    metavar="NAME",
+    help="An execution provider, such as cuda, or OpenVINO's device. By default, cpu.",
+)
 @click.option(
     "--threads",
     type=click.IntRange(1, 1024),
@@ -76,7 +85,7 @@ class _Asked:
     multiple=True,
     metavar="KEY=A,B",
     callback=_assignments,
-    help="Compare these values of threads, provider, batch or a named dimension.",
+    help="Compare these values of threads, runtime, provider, batch or a named dimension.",
 )
 @click.option(
     "--command", "commands", multiple=True, help="Compare commands in place of models. Give it twice or more."
@@ -88,7 +97,7 @@ class _Asked:
 @report_options
 @store_option
 def command(**given: Any) -> int:
-    """Run an ONNX model on made-up inputs, and report on it. Or compare several, by turns.
+    """Run an ONNX or OpenVINO model on made-up inputs, and report on it. Or compare several, by turns.
 
     One model runs 5 more times first, unless --warmup says otherwise. --dim, --shape, --input, --provider and --vary
     may be repeated.
@@ -110,7 +119,8 @@ def command(**given: Any) -> int:
         _refuse(_OF_COMPARING, "needs something to compare: give two models, or --vary")
         _report(asked)
     except ModuleNotFoundError as error:
-        raise InputError(f"this command needs {error.name}: `pip install onnxruntime`") from None
+        package = "openvino" if error.name == "openvino" else "onnxruntime"
+        raise InputError(f"this command needs {error.name}: `pip install {package}`") from None
     return 0
 
 
@@ -122,8 +132,6 @@ def _refuse(names: Sequence[str], why: str) -> None:
 
 
 def _report(asked: _Asked) -> None:
-    import layerscope
-    from layerscope_server.onnx_model import MOST_PROFILED, Model
     from layerscope_server.store.importing import import_capture
     from layerscope_server.upkeep.summaries import summarise
 
@@ -131,16 +139,14 @@ def _report(asked: _Asked) -> None:
     asked.store.create()
     with tempfile.TemporaryDirectory(prefix="layerscope-") as scratch:
         capture = Path(scratch, "capture.bin")
-        with layerscope.connect(capture, on_full="block") as client, progress_bar("Running") as progress:
-            if not capture.exists():
-                raise InputError("nothing can be recorded while LAYERSCOPE_DISABLE is set")
-            loaded = Model(model, asked.provider, asked.threads, warmup + min(asked.runs, MOST_PROFILED), client)
+        setup = Setup(path=model, runtime=asked.runtime, providers=asked.provider, threads=asked.threads)
+        with_nodes = min(asked.runs, _MOST_WITH_NODES)
+        with recorded(setup, capture, warmup, with_nodes) as loaded, progress_bar("Running") as progress:
             feed = loaded.make_inputs(asked.dim, asked.shape, asked.files, say)
             for number in range(warmup + asked.runs):
                 loaded.run(feed)
                 progress(number + 1, warmup + asked.runs)
             loaded.end_node_times()
-            client.close(timeout=float("inf"))
         recording = import_capture(asked.store, capture, made_here=model.name)
     summarise(recording)
     with opened([recording]) as snapshots:
@@ -168,7 +174,9 @@ def _players(asked: _Asked) -> _Players:
         return _Players(play, commands, [None] * len(commands), warmup, True, _SECONDS_FOR_COMMANDS)
     from layerscope_server.paired import models
 
-    first = models.Candidate("", asked.model[0], asked.provider, asked.threads or 1, asked.dim)
+    first = models.Candidate(
+        path=asked.model[0], runtime=asked.runtime, providers=asked.provider, threads=asked.threads or 1, dims=asked.dim
+    )
     found = models.candidates(first, asked.model, {key: text.split(",") for key, text in asked.vary.items()})
     if not 2 <= len(found) <= _MOST_CANDIDATES:
         raise click.UsageError(f"A comparison takes 2 to {_MOST_CANDIDATES} candidates, and these are {len(found):,}.")

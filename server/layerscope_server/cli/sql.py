@@ -31,8 +31,8 @@ def command(
 ) -> None:
     """Run a query in DuckDB's SQL.
 
-    The views are recordings, networks, layers, inferences, spans and counters; `DESCRIBE spans` lists one's columns.
-    They cover the whole store, or each SOURCE. A QUERY of `-` is read from standard input.
+    The views are recordings, networks, layers, inferences, spans, averages and counters; `DESCRIBE spans` lists one's
+    columns. They cover the whole store, or each SOURCE. A QUERY of `-` is read from standard input.
     """
     if query == "-":
         if "-" in sources:
@@ -60,6 +60,8 @@ def command(
         for each in () if 0 < len(found) <= _MOST_NAMED else snapshots:
             if each.shortfall:
                 say(f"Recording {each.id} is short: {each.shortfall}.")
+        if found and "averages" not in query.lower() and any(each.summary.has_averages for each in snapshots):
+            say("Means are no spans: the view `averages` has them.")
         answer(snapshots, query, format_, output)
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from layerscope_server.diff import means
 from layerscope_server.diff.folding import folded
 from layerscope_server.diff.model import BlockChange, Change, Diff, Kind, NetworkDiff, Outcome, Verdict
 from layerscope_server.diff.network import Compared
@@ -79,6 +80,7 @@ def _undecided(diff: Diff) -> Iterator[str]:
         whole = network.inference
         before = any(x.base_ns for x in network.layers) or any(x.time_ns for x in network.removed)
         after = any(x.new_ns for x in network.layers) or any(x.time_ns for x in network.added)
+        yield from means.undecided(network)
         if whole.verdict == Verdict.TOO_FEW:
             yield (
                 f"{network.name} has too few inferences to compare: {whole.base_count:,} in the base and "
@@ -103,7 +105,7 @@ def _unsettled(diff: Diff, limit: float) -> Iterator[str]:
     elif diff.paired:
         more = f"About {times:,} times the --time-limit should settle it."
     else:
-        what = "runs" if all(network.between_runs for network in diff.networks) else "inferences"
+        what = "runs" if all(network.between_runs or network.means for network in diff.networks) else "inferences"
         more = f"About {times:,} times as many {what} should settle it."
     yield more if diff.paired else f"{more} Letting the two take turns, with `layerscope run`, takes far less."
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from layerscope_server.diff import means
 from layerscope_server.diff.equal_work import equalised
 from layerscope_server.diff.layout import Layout, Line
 from layerscope_server.diff.model import Change, Kind, NetworkDiff, Outlook, Verdict
@@ -49,6 +50,8 @@ class Compared:
                     _set(line.change, own if is_most or line.change.kind in _ON_THEIR_OWN else among_all)
                     alone[id(line.change)] = _percent(own.log - own.margin)
         for change, (before, after), _ in self.lines:
+            if means.lacks_an_interval((before, after)):
+                means.state(change, (before, after))
             change.base_ns, change.new_ns = typical_ns(before), typical_ns(after)
             if self.paired and change.base_ns and change.change_percent is not None:  # Its rounds have weights.
                 change.new_ns = round(change.base_ns * (1 + change.change_percent / 100))
@@ -57,7 +60,7 @@ class Compared:
             edits.base_ns, edits.new_ns = whole.base_ns, round(whole.base_ns * (1 + edits.change_percent / 100))
         else:
             self.result.edits = None
-        if whole.change_percent is not None and not self.paired:
+        if whole.change_percent is not None and not self.paired and self.result.means != Kind.INFERENCE:
             self.result.outlook = _outlook(whole, self.lines[0].estimates, self.runs, wholes, self.result.between_runs)
         return alone
 
@@ -92,6 +95,12 @@ def compare_network(base: Side, new: Side, *, paired: bool, relative: bool, by_l
         equal_work=work.is_equal,
         inference=layout.add(Kind.INFERENCE, "(inference)", *wholes),
     )
+    if averaged := [(run.means, len(run.durations)) for side in runs for run in side if run.means]:
+        result.means = Kind.LAYER if all(count for _, count in averaged) else Kind.INFERENCE
+        result.partial = any(own.partial and not count for own, count in averaged)
+    if result.partial:
+        layout.lines[0] = layout.lines[0]._replace(estimates=([], []))
+        result.inference.verdict = Verdict.NO_INTERVAL
     layout.fill(result)
     lines = list(map(_of_whole_rounds, layout.lines)) if paired else layout.lines
     layers = [
@@ -114,7 +123,7 @@ def _of_whole_rounds(line: Line) -> Line:
 
 
 def _is_testable(line: Line) -> bool:
-    return all(map(any, line.estimates))
+    return all(map(any, line.estimates)) and not means.lacks_an_interval(line.estimates)
 
 
 def _percent(log: float) -> float:

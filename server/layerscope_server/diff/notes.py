@@ -28,7 +28,7 @@ def listed(diff: Diff, changes: Sequence[Change], *, figures: bool = False) -> s
 
 def notes(diff: Diff, relative: bool) -> Iterator[str]:
     compared = [network for network in diff.networks if network.inference.verdict != Verdict.TOO_FEW]
-    if not all(network.between_runs for network in compared):
+    if not all(network.between_runs or network.means == Kind.INFERENCE for network in compared):
         yield (
             "With one run a side, the variation between runs is unknown: the intervals cover only the noise within "
             "each. Give several recordings a side to allow for it."

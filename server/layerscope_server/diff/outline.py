@@ -14,7 +14,7 @@ from layerscope_server.text import a_few, duration, plural
 _MOST_ROWS, _CONTEXT_ROWS, _TREE_ROWS, _MOST_NETWORKS = 20, 10, 12, 4
 _LONGEST_NAME, _LONGEST_LINE = 120, 600
 _UNCHANGED_WEIGHT = 0.1  # A tree is opened where it changed, and after that where the time is.
-_VERDICTS = {Verdict.NO_CLEAR_CHANGE: "", Verdict.TOO_FEW: "too few"}
+_VERDICTS = {Verdict.NO_CLEAR_CHANGE: "", Verdict.NO_INTERVAL: "", Verdict.TOO_FEW: "too few"}
 
 
 def present(diff: Diff, showing: Showing = SCREEN) -> Answer:
@@ -79,9 +79,12 @@ def _sources(diff: Diff, sources: list[Source]) -> str:
 
 
 def method(diff: Diff) -> str:
+    if diff.networks and all(network.means == Kind.INFERENCE for network in diff.networks):
+        return "Where a file has only means, those are its times, and an inference is the sum of its layers."
     warmup = "a tenth" if diff.warmup is None else f"{diff.warmup:,}"
     held_up = ", less the time that other work had the CPU" * any(network.on_cpu for network in diff.networks)
-    return f"Times are trimmed means{held_up}. Left out as warm-up: {warmup} of each run."
+    plain = " Where layers have only plain means, those are used." * any(network.means for network in diff.networks)
+    return f"Times are trimmed means{held_up}. Left out as warm-up: {warmup} of each run.{plain}"
 
 
 def _table(diff: Diff, title: str, lines: list[str], rows: list[list[Cell]], heading: str = "") -> Section:
@@ -92,10 +95,13 @@ def _table(diff: Diff, title: str, lines: list[str], rows: list[list[Cell]], hea
 
 def _facts(diff: Diff, network: NetworkDiff) -> Iterator[str]:
     whole = network.inference
-    yield (
-        f"{plural(whole.base_count, 'inference')} in {plural(network.base_runs, 'run')}, "
-        f"against {whole.new_count:,} in {network.new_runs:,}"
-    )
+    if network.means == Kind.INFERENCE:
+        yield f"{plural(network.base_runs, 'run')} against {network.new_runs:,}"
+    else:
+        yield (
+            f"{plural(whole.base_count, 'inference')} in {plural(network.base_runs, 'run')}, "
+            f"against {whole.new_count:,} in {network.new_runs:,}"
+        )
     if network.work_change:
         rest = "Only equal work is compared." if network.equal_work else "No work is equal, so no layer is blamed."
         yield f"The work changed: {network.work_change}. {rest}"
@@ -104,7 +110,8 @@ def _facts(diff: Diff, network: NetworkDiff) -> Iterator[str]:
         yield f"these runs show {seen}; the new is the slower in {outlook.slower_share:.0%} of pairs of inferences"
         guess = ", by a guess from their drift" * (not network.between_runs)
         yield f"a rerun might show {_between(outlook.rerun_low_percent, outlook.rerun_high_percent)}{guess}"
-    if whole.new_count != max((layer.new_count for layer in network.layers), default=0) and diff.paired:
+    with_layers = max((layer.new_count for layer in network.layers), default=0)
+    if whole.new_count != with_layers and diff.paired and not network.means:
         yield "the inference was timed without its layers, which add a little to its time"
     if network.relative:
         yield "layers and blocks are scaled to the base's speed"
@@ -117,13 +124,15 @@ def _times(diff: Diff, network: NetworkDiff, showing: Showing) -> Iterator[Secti
     rest = [_row(network.no_layer, diff)] if network.no_layer else []
     counted = {id(change) for change in network.changed}
     others = sorted((x for x in (*network.layers, *network.replaced) if id(x) not in counted), key=lambda x: -x.share)
+    if is_unjudged := any(x.verdict == Verdict.NO_INTERVAL for x in others):
+        others.sort(key=lambda x: -abs(x.added_ns))
     if network.tree and not showing.is_ranking:
         lines.append("each block's time includes what is inside it")
         yield _table(diff, title, lines, [*wholes, *_tree_rows(diff, network.tree, showing), *rest])
         if not network.equal_work:
             return
-        title, lines, wholes, rest, others = "What changed", ["a layer's time is its self time"], [], [], []
-        wanted = _CONTEXT_ROWS
+        title, lines, wholes, rest = "What changed", ["a layer's time is its self time"], [], []
+        others, wanted = others if is_unjudged else [], _CONTEXT_ROWS
     else:
         wanted = showing.top or min(max(len(network.changed), _CONTEXT_ROWS), _MOST_ROWS)
     rows = [_row(x, diff) for x in network.changed] + [_row(x, diff, counted=False) for x in others]
@@ -135,14 +144,19 @@ def _times(diff: Diff, network: NetworkDiff, showing: Showing) -> Iterator[Secti
             "faster": sum(x.verdict == Verdict.FASTER for x in hidden),
         }
         which = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count) or "none clearly changed"
+        which = "which changed less" if is_unjudged else which
         lines.append(f"not shown: {plural(len(rows) - wanted, 'more row')}, {which}; --all shows them")
         rows = rows[:wanted]
     if wholes or rows:
         yield _table(diff, title, lines, [*wholes, *rows, *rest])
 
 
+def _is_telling(change: Change) -> bool:
+    return change.has_changed or change.verdict == Verdict.NO_INTERVAL
+
+
 def _tree_rows(diff: Diff, tree: Sequence[BlockChange], showing: Showing) -> Iterator[list[Cell]]:
-    depths, moved = [each.depth for each in tree], [abs(each.added_ns) * each.has_changed for each in tree]
+    depths, moved = [each.depth for each in tree], [abs(each.added_ns) * _is_telling(each) for each in tree]
     sizes = (_UNCHANGED_WEIGHT * each.share for each in tree)
     whole = max((each.new_ns or 0 for each in tree), default=0) or 1
     weights = [change / whole + size for change, size in zip(with_insides(depths, moved, max), sizes, strict=True)]
@@ -163,7 +177,8 @@ def _row(change: Change, diff: Diff, *, counted: bool = True) -> list[Cell]:
     verdict = "FAILS" if fails else _VERDICTS.get(change.verdict, str(change.verdict))
     figures = ["", ""]
     if change.change_percent is not None:
-        figures = [percent(change.change_percent), _between(change.low_percent, change.high_percent)]
+        interval = "" if change.low_percent is None else _between(change.low_percent, change.high_percent)
+        figures = [percent(change.change_percent), interval]
     title = change.title + " (device)" * change.device_time
     if isinstance(change, BlockChange):
         title = Line(0, [0]).title(title, change.twins)

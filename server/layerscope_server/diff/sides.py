@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from layerscope_server.diff.matching import Graph, match_networks, unite
+from layerscope_server.diff.means import mean_of
 from layerscope_server.diff.sample import Clocked, NetworkRun, Round, Row
 from layerscope_server.query.definitions import titles
 from layerscope_server.query.durations import Array
@@ -32,7 +33,8 @@ class Side:
     """Whether the selection's network is this one."""
 
     def keys(self) -> set[Clocked]:
-        return {key for run in self.runs for key in run.layers}
+        averaged = {(index, False) for run in self.runs if run.means for index in run.means.layers}
+        return {key for run in self.runs for key in run.layers} | averaged
 
 
 def gather(runs: Sequence[list[NetworkRun]], rounds: Sequence[Round | None], chosen: Sequence[set[int]]) -> list[Side]:
@@ -58,7 +60,9 @@ def _side(found: list[tuple[NetworkRun, Round | None]], chosen: bool) -> Side:
     for (run, _), place in zip(found, places, strict=True):
         for index, backend in enumerate(run.backends):
             backends[place[index]].update([backend] if backend else [])
-        runs.append(replace(run, layers={(place[index], device): row for (index, device), row in run.layers.items()}))
+        layers = {(place[index], device): row for (index, device), row in run.layers.items()}
+        means = run.means and run.means._replace(layers={place[index]: x for index, x in run.means.layers.items()})
+        runs.append(replace(run, layers=layers, means=means))
     names = [", ".join(sorted(each)) or None for each in backends]
     graph = Graph(runs[0].graph.name, nodes)
     return Side(graph, titles([node.name for node in nodes]), names, runs, [round_ for _, round_ in found], chosen)
@@ -126,13 +130,27 @@ class Gauge:
             run.durations[~run.timed] if bare and (~run.timed).sum() >= self._fewest else run.durations
             for run in self.runs
         ]
-        return Measures(sum(map(len, own)), list(map(self._estimate, own)), 1.0)
+        count, estimates = sum(map(len, own)), list(map(self._estimate, own))
+        for at, run in enumerate(self.runs):
+            if run.means and not len(run.durations):
+                count, estimates[at] = count + run.means.inferences, mean_of(run.means.whole_ns)
+        return Measures(count, estimates, 1.0)
 
     def layers(self, keys: Collection[Clocked]) -> Measures:
         if (key := frozenset(keys)) not in self._known:
             on_device = any(device for _, device in key)
-            self._known[key] = self._of([run.together(key) for run in self.runs], on_device=on_device)
+            found = self._of([run.together(key) for run in self.runs], on_device=on_device)
+            self._known[key] = self._with_means(found, key)
         return self._known[key]
+
+    def _with_means(self, found: Measures, keys: Collection[Clocked]) -> Measures:
+        """For the runs that have only means."""
+        count, estimates, shares = found.inferences, list(found.estimates), [found.share] * bool(found.inferences)
+        for at, means in enumerate(run.means for run in self.runs):
+            if means and (own := means.together(keys)) is not None:
+                count, estimates[at] = count + means.inferences, mean_of(own)
+                shares.append(own / max(means.whole_ns, 1))
+        return Measures(count, estimates, float(statistics.median(shares or [0])))
 
     def no_layer(self) -> Measures | None:
         if not any(run.layers and run.has_all_layers for run in self.runs):

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from layerscope_server.errors import InputError
+from layerscope_server.explain import means
 from layerscope_server.explain.course import Course
 from layerscope_server.explain.evidence import answer
 from layerscope_server.explain.model import (
@@ -48,6 +49,8 @@ def explain(
         declared = [x for each in recordings for x in each.definitions.layers.values() if x.network is not None]
         grouping.check(declared)
         networks, courses = [], []
+        if inference is not None and all(each.summary.has_averages and not each.inferences for each in sources):
+            raise InputError(f"there is no inference {inference}: the source has only means")
         for piece in pieces_of(selection.of(*sources), grouping.split) if grouping.split and not inference else [None]:
             own = _courses(selection.within(piece) if piece else selection, recordings)
             own = [course for course in own if course.count or not piece]
@@ -57,7 +60,9 @@ def explain(
             courses += own
         loss = caveats.Loss.of(sources, sum(each.unknown_executions() for each in recordings))
     shown = [course for course in courses if inference is None or course.index_of(inference) is not None]
-    notes = caveats.of_each(sources, lambda snapshot: _notes(selection, snapshot, shown)) + grouping.caveats(declared)
+    of_means = {id(each.snapshot): list(means.notes(each)) for each in recordings}
+    notes = caveats.of_each(sources, lambda snapshot: [*of_means[id(snapshot)], *_notes(selection, snapshot, shown)])
+    notes += grouping.caveats(declared)
     if others := len(selection.sources) - len(sources):
         notes.append(f"These are the {len(sources)} recordings with the slowest inferences. Not read: {others:,} more.")
     return Explanation(
@@ -167,6 +172,8 @@ def _notes(selection: Selection, snapshot: Snapshot, courses: list[Course]) -> I
                 f"{name}: layer times cover {layered:,} of {plural(count, 'inference')}. Timing layers slows an "
                 "inference, so a shift where those times begin or end may be the profiler's own."
             )
+    if snapshot.summary.has_averages and not snapshot.inferences:
+        return
     if not snapshot.inferences:
         yield f"No inference has finished{' yet' if snapshot.live else ''}, so there is nothing to explain."
     elif not courses:

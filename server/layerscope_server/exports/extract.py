@@ -235,6 +235,10 @@ def _sorted_ahead(readers: Iterator[Iterator[pa.RecordBatch]], thread: Executor)
 @contextlib.contextmanager
 def open_extract(selection: Selection, progress: Progress | None = None) -> Iterator[Extract]:
     [snapshot] = selection.sources
+    if snapshot.summary.has_averages and not snapshot.spans:
+        raise InputError(
+            f"{snapshot.id} has no spans to export, only means: `layerscope report --format csv` has those"
+        )
     try:
         with open_recording(snapshot, None, **_LIMITS) as recording, ThreadPoolExecutor(1) as thread:
             database = recording.database

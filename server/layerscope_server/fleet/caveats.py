@@ -30,7 +30,10 @@ def notes(selection: Selection, measured: Measurements) -> Iterator[str]:
         "short, as the end of the capture was lost": sum(bool(each.shortfall) for each in sources),
         "interrupted, as the collector was killed": sum(each.manifest.ending == Ending.INTERRUPTED for each in sources),
         "from a release whose timeline is not decoded": sum(bool(each.summary.undecoded) for each in sources),
-        "with no spans": sum(not each.summary.spans for each in sources),
+        "with no spans": sum(not (each.summary.spans or each.summary.has_averages) for each in sources),
+        "with only means, which give no percentiles and no outliers": sum(
+            each.summary.has_averages and not each.summary.spans for each in sources
+        ),
     }
     yield from (f"{plural(count, 'recording')} {state}." for state, count in counts.items() if count)
     yield from dict.fromkeys(note for each in sources for note in each.manifest.notes)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from layerscope_server.fleet.culprits import culprit
 from layerscope_server.fleet.model import Network, Outlier
+from layerscope_server.query.durations import Times
 from layerscope_server.query.measurements import MeasuredNetwork, Measurements
 from layerscope_server.report.model import median_self_times
 
@@ -22,6 +23,7 @@ def add_outliers(
     """`by_device` measures some devices again, each as a cohort whose last value is the device."""
     for network, measured in networks:
         times = {name: pool.times() for name, pool in measured.by_device.items() if pool.count >= LEAST_INFERENCES}
+        times = {name: own for name, own in times.items() if not measured.by_device[name].averaged}
         if len(times) < LEAST_DEVICES:
             continue
         medians = {device: own["p50_ns"] for device, own in times.items()}
@@ -52,7 +54,7 @@ def _explain(outlier: Outlier, network: Network, on_device: MeasuredNetwork) -> 
     snapshots = (member.extent.snapshot for member in on_device.members)
     outlier.recording = max(snapshots, key=lambda each: (each.manifest.started_unix_ns, each.id)).url or ""
     pools = {layer.id: on_device.layers.get((layer.id, layer.device_time)) for layer in network.layers}
-    medians = {layer: pool.times()["p50_ns"] for layer, pool in pools.items() if pool and pool.count}
+    medians = {layer: Times(**pool.times()).typical_ns for layer, pool in pools.items() if pool and pool.count}
     slower = outlier.p50_ns > outlier.usual_p50_ns
     outlier.layer, outlier.layer_ns = culprit(
         median_self_times(network), median_self_times(network, medians), slower=slower

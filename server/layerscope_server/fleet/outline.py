@@ -80,7 +80,8 @@ def _whole(title: str, network: Network, by: str, showing: Showing) -> Iterator[
         *single.describe_coverage(network),
     ]
     if inferences.count:
-        times = {"p50": inferences.p50_ns, "p99": inferences.p99_ns, "max": inferences.max_ns}
+        times = {} if inferences.p50_ns else {"mean": inferences.mean_ns}
+        times |= {"p50": inferences.p50_ns, "p99": inferences.p99_ns, "max": inferences.max_ns}
         times |= {"mean of the first": inferences.first_ns, "mean load": network.load_ns}
         section.lines.insert(1, ", ".join(f"{name} {duration(time)}" for name, time in times.items() if time))
     yield add_layers(section, network, by, showing, most=_MOST_ROWS)
@@ -92,12 +93,15 @@ def _cohorts(title: str, networks: list[Network]) -> Section:
     """Each row is set against the one above, if only the last key differs."""
     keys = list(networks[0].group)
     section = Section(title, labels=keys)
-    section.figures = ["Devices", "Recordings", "Inferences", "Failed", "p50", "p99", "Change", "Most changed layer"]
+    section.figures = ["Devices", "Recordings", "Inferences", "Failed", "Mean", "p50", "p99", "Change"]
+    section.figures.append("Most changed layer")
+    has_means = any(network.averages for network in networks)
     for above, network in zip([None, *networks], networks, strict=False):
         inferences = network.inferences
         row: list[Cell] = [value or _NONE for value in network.group.values()]
         row += [f"{count:,}" for count in (network.devices, network.recordings, inferences.count)]
         row += [f"{inferences.failed:,}" if inferences.failed else ""]
+        row += [duration(inferences.mean_ns) if inferences.count and has_means else ""]
         row += [duration(time) if inferences.count else "" for time in (inferences.p50_ns, inferences.p99_ns)]
         alike = above and all(above.group[key] == network.group[key] for key in keys[:-1])
         section.rows.append(row + (_change(above, network) if above and alike else ["", ""]))
@@ -106,9 +110,11 @@ def _cohorts(title: str, networks: list[Network]) -> Section:
 
 
 def _change(before: Network, after: Network) -> list[Cell]:
-    if not before.inferences.p50_ns or not after.inferences.count:
+    if not before.inferences.typical_ns or not after.inferences.count:
         return ["", ""]
-    whole = after.inferences.p50_ns / before.inferences.p50_ns - 1
+    both = before.inferences, after.inferences
+    earlier, later = (each.p50_ns if all(x.p50_ns for x in both) else each.mean_ns for each in both)
+    whole = later / max(earlier, 1) - 1
     layer, change = culprit(median_self_times(before), median_self_times(after), slower=whole >= 0)
     return [f"{whole:+.1%}", "" if layer is None else f"{after.titles()[layer]} {signed(change)}"]
 
@@ -121,13 +127,13 @@ def _side_by_side(networks: list[Network], by: str, showing: Showing) -> Section
     if by == "layer" and not showing.is_ranking and any(network.is_nested for network in networks):
         rows = _trees_side_by_side(networks, room, showing.depth)
         return Section("", labels=["Layer, mean total in an inference"], figures=headings, rows=rows)
-    weights, columns = Counter[object](), []
+    weights, columns, has_means = Counter[object](), [], any(network.averages for network in networks)
     names: dict[object, str] = dict(networks[0].titles().items())
     for network in networks:
         column: dict[object, int] = {}
         for name, _, _, layer, group in ranking(network):
             if layer and layer.count and not layer.kernel:
-                column[layer.id] = layer.p50_ns
+                column[layer.id] = layer.mean_ns if has_means else layer.p50_ns
                 weights[layer.id] += weight(layer)
             elif group:
                 column[name], names[name] = weight(group) // max(network.inferences.with_layers, 1), name
@@ -137,7 +143,8 @@ def _side_by_side(networks: list[Network], by: str, showing: Showing) -> Section
         [names[key], *(duration(column[key]) if key in column else "" for column in columns)]
         for key, _ in weights.most_common()
     ]
-    label = "Layer, p50" if by == "layer" else f"{by.capitalize()}, mean in an inference"
+    of_layers = "Layer, mean" if has_means else "Layer, p50"
+    label = of_layers if by == "layer" else f"{by.capitalize()}, mean in an inference"
     return Section("", labels=[label], figures=headings, rows=with_the_rest(rows)(room))
 
 

@@ -10,7 +10,7 @@ from layerscope_protocol.describing import DescriptionWriter
 from layerscope_protocol.guids import dynamic_guids
 from layerscope_protocol.labels import MAX_TEXT, UNNAMED, Known
 from layerscope_protocol.layers import LayerDefinition
-from layerscope_protocol.packing import FACTS, HEADER, PACKET_SIZE, PATH
+from layerscope_protocol.packing import FACTS, HEADER, NOTE, PACKET_SIZE, PATH
 from layerscope_protocol.span_records import END, FIRST_GUID, GUID_STRIDE, RECORD
 
 _BATCH_BYTES = 1 << 17
@@ -74,6 +74,9 @@ class StreamWriter:
             self._costs[layer.workload] = cost
         self._layer_of_workload[layer.workload] = layer.guid
         return layer.workload
+
+    def note(self, network: int, text: str) -> None:
+        self._description.tag(network, text[:MAX_TEXT], NOTE)
 
     def connect(self, inputs: Iterable[int], layer: int) -> None:
         """For inputs that were declared after the layer."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from layerscope_server.live.follower import Columns
+from layerscope_server.query.averages import MeanNetwork
 from layerscope_server.query.definitions import Definitions
 from layerscope_server.query.grouping import NO_GROUP, Grouping
 from layerscope_server.query.inferences import percentile
@@ -113,6 +114,19 @@ class Activity:
         tree = grouping.tree(layers, {row.layer for row in rows if row.layer is not None and not row.device_time})
         is_folded = grouping.by == "layer" and not tree.is_flat
         return Heat(rows, until - int((spans["end"] - spans["duration"]).min()), until, tree if is_folded else None)
+
+
+def heat_of_means(means: MeanNetwork, grouping: Grouping) -> Heat:
+    """Of the average inference, which counts as one run."""
+    declared = [layer.declared for layer in means.layers]
+    chosen, groups, sums = grouping.chosen(declared), grouping.groups(declared), Counter[tuple[Any, ...]]()
+    for layer, _, self_ns in (each for each in means.layers if each.declared.id in chosen):
+        own = layer.name, layer.op, layer.backend, layer.id
+        sums[own if grouping.by == "layer" else (groups[layer.id] or NO_GROUP, None, None, None)] += self_ns
+    whole = sums.total() or 1
+    return Heat(
+        [Hot(name, op, on, False, 1, time, time / whole, id_) for (name, op, on, id_), time in sums.most_common()]
+    )
 
 
 def _keep(kept: dict[int, Columns], networks: Any, wanted: Any, spans: Columns) -> None:

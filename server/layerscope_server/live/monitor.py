@@ -10,6 +10,7 @@ from layerscope_protocol.errors import RemoteProtocolError
 from layerscope_server.errors import InputError
 from layerscope_server.live.activity import NO_NETWORK, Activity
 from layerscope_server.live.follower import Follower
+from layerscope_server.query.averages import MeanNetwork, averages_in
 from layerscope_server.query.definitions import Definitions
 from layerscope_server.sources.terms import Terms
 from layerscope_server.store.compression import zstd
@@ -65,9 +66,12 @@ class Runtime:
             self._definitions = indexer.summary.bytes, Definitions.from_tables(indexer.definitions.tables())
         return self._definitions[1]
 
+    def averages(self) -> dict[int, MeanNetwork]:
+        return averages_in(self.definitions()) if self.follower.indexer.summary.has_averages else {}
+
     def networks(self) -> dict[int, str]:
         """Those that have run lately, with their names. There is always one entry."""
-        ran = self.activity.networks()
+        ran = list(dict.fromkeys([*self.activity.networks(), *self.averages()]))
         names = self.definitions().network_names(set(ran) - {NO_NETWORK}) | {NO_NETWORK: "(named spans)"}
         return {id_: names[id_] for id_ in ran} or {NO_NETWORK: ""}
 

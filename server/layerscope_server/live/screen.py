@@ -9,7 +9,7 @@ from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
 from layerscope_server.errors import InputError
-from layerscope_server.live.activity import WINDOW_NS, Heat, Pace
+from layerscope_server.live.activity import WINDOW_NS, Heat, Pace, heat_of_means
 from layerscope_server.live.monitor import Monitor, Runtime
 from layerscope_server.query.caveats import Loss, warnings
 from layerscope_server.query.grouping import BY_LAYER, Grouping
@@ -161,6 +161,11 @@ class Screen:
             yield from (
                 self._tree(heat, heat.tree, width, most) if heat.tree and is_folded else self._layers(heat, width, most)
             )
+        elif means := runtime.averages().get(network):
+            yield Text(f"Hottest of {len(means.layers):,} on average, in {duration(means.mean_ns)} together", "dim")
+            usual = _FLAT_ROWS if self._showing.fits_a_screen else self._showing.top
+            most = usual if height is None else max(height - len(remarks) - 3, 1)
+            yield from self._layers(heat_of_means(means, self._grouping), width, most)
         elif name:
             yield Text("No layer times have come lately. `layerscope report` has any earlier ones.", "dim")
 

@@ -1,4 +1,4 @@
-"""A round of ONNX models, in this process.
+"""A round of models, in this process.
 
 Each round loads them anew. Where its weights happen to lie can make one session a few percent slower than another of
 the same model for life, and only a new session draws that lot again.
@@ -13,37 +13,35 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import layerscope
 from layerscope_server.diff.turns import FEWEST_TURNS
 from layerscope_server.errors import InputError
-from layerscope_server.onnx_model import Model
 from layerscope_server.paired.turns import next_turn
+from layerscope_server.runtimes import RUNTIMES, Setup, recorded
+from layerscope_server.runtimes.model import Model
 from layerscope_server.store.folder import Store
 from layerscope_server.store.importing import import_capture
 from layerscope_server.store.recording import Recording
 
 WARMUP = 2
-THREADS, PROVIDER, BATCH = "threads", "provider", "batch"
+THREADS, PROVIDER, RUNTIME, BATCH = "threads", "provider", "runtime", "batch"
 _NODE_SECONDS, _MOST_WITH_NODES = 0.25, 40
 _BARE_SECONDS, _MOST_BARE = 1.8, 5000
 _QUICK_SECONDS = 0.15
 """A model that takes less is also timed without its nodes' times, whose cost would water its changes down."""
 
 
-@dataclass(frozen=True, slots=True)
-class Candidate:
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Candidate(Setup):
     """A model, and a way to run it."""
 
-    name: str
-    path: Path
-    providers: Sequence[str]
-    threads: int
+    name: str = ""
     dims: Mapping[str, str]
     batch: int | None = None
 
     @property
     def stays_on_its_thread(self) -> bool:
-        return self.threads == 1 and all(name.lower().startswith("cpu") for name in self.providers)
+        on_cpu = all(name.lower().startswith("cpu") for name in self.providers)
+        return self.threads == 1 and on_cpu and not self.is_for_openvino
 
 
 def candidates(first: Candidate, paths: Sequence[Path], varied: Mapping[str, Sequence[str]]) -> list[Candidate]:
@@ -65,6 +63,10 @@ def candidates(first: Candidate, paths: Sequence[Path], varied: Mapping[str, Seq
 def _with(candidate: Candidate, key: str, value: str) -> Candidate:
     if key == PROVIDER:
         return replace(candidate, providers=[value])
+    if key == RUNTIME:
+        if value not in RUNTIMES:
+            raise InputError(f"--vary {key} takes {' or '.join(RUNTIMES)}, not {value!r}")
+        return replace(candidate, runtime=value)
     if not (value.isascii() and value.isdecimal() and 0 < int(value) <= (1024 if key == THREADS else 1 << 31)):
         raise InputError(f"--vary {key} takes whole numbers from 1, not {value!r}")
     if key == THREADS:
@@ -101,20 +103,8 @@ class ModelRounds:
             return [import_capture(self.store, capture, made_here=each.name) for each, capture in pairs]
 
     def _load(self, candidate: Candidate, capture: Path, stack: contextlib.ExitStack, is_first: bool) -> Model:
-        client = layerscope.connect(capture, on_full="block")
-        stack.callback(client.close, float("inf"))
-        if not capture.exists():
-            raise InputError("nothing can be recorded while LAYERSCOPE_DISABLE is set")
-        profiled, connections = self.warmup + _MOST_WITH_NODES + 1, None if is_first else False
-        return Model(
-            candidate.path,
-            candidate.providers,
-            candidate.threads,
-            profiled,
-            client,
-            takes_turns=True,
-            connections=connections,
-        )
+        model = recorded(candidate, capture, self.warmup, _MOST_WITH_NODES + 1, takes_turns=True, connections=is_first)
+        return stack.enter_context(model)
 
     def _feed(self, candidate: Candidate, model: Model) -> dict[str, Any]:
         dims = dict(candidate.dims)

@@ -9,6 +9,8 @@ from layerscope_server.store.manifest import Ending
 from layerscope_server.store.snapshot import Snapshot
 from layerscope_server.text import ARMNN_OPTIONS, plural, size
 
+ONLY_MEANS = "It has only means: there is no timeline, spread, or time between layers."
+MEAN_LAYERS = "Its layers have only means, which are in no inference's timeline, and need not add up to one."
 _WORDS = {
     "incomplete_inferences": ("incomplete inference", ""),
     "incomplete_executions": ("incomplete execution", ""),
@@ -72,7 +74,9 @@ def of_each(snapshots: Sequence[Snapshot], lines_of: Callable[[Snapshot], Iterab
     """Among several recordings, each line names its own."""
     if len(snapshots) == 1:
         return list(lines_of(snapshots[0]))
-    return [f"{snapshot.id}: {line}" for snapshot in snapshots for line in lines_of(snapshot)]
+    found = [(snapshot, line) for snapshot in snapshots for line in lines_of(snapshot)]
+    of_all = [line for line in (ONLY_MEANS, MEAN_LAYERS) if sum(own == line for _, own in found) == len(snapshots) > 0]
+    return of_all + [f"{snapshot.id}: {line}" for snapshot, line in found if line not in of_all]
 
 
 def notes(snapshot: Snapshot) -> list[str]:
@@ -116,6 +120,8 @@ def _about_the_timeline(snapshot: Snapshot) -> Iterator[str]:
         yield f"The timeline of {summary.undecoded} is not decoded (Arm NN 20.08 and later are). The capture is kept."
     elif not summary.has_timeline and summary.info != CLIENT_INFO:
         yield f"No timeline came. {ARMNN_OPTIONS}"
+    elif summary.has_averages:
+        yield ONLY_MEANS if not summary.spans else MEAN_LAYERS
     elif not summary.spans:
         yield f"No inference or span has finished{' yet' if snapshot.live else ''}."
     if armnn and not loss.gaps and (loss.incomplete_inferences or loss.incomplete_executions or loss.stray_events):

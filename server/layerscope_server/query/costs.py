@@ -11,6 +11,7 @@ import numpy as np
 from layerscope_protocol.attributes import Key
 from layerscope_protocol.costs.cost import INPUT_KEYS, LARGEST, VARYING
 from layerscope_server.query.attribute_views import define_attributes
+from layerscope_server.query.averages import MeanNetwork
 from layerscope_server.query.cost_tables import Runs, depends_on_inputs, look_up
 from layerscope_server.query.database import Database
 from layerscope_server.query.durations import Array
@@ -105,9 +106,25 @@ def add_costs(database: Database, measured: Measurements, *, of_layers: bool) ->
     edges = np.searchsorted(found["r"], np.arange(len(members) + 1))
     for r, member in enumerate(members):
         own = {name: column[edges[r] : edges[r + 1]] for name, column in found.items()}
+        for own_id, means in member.averages.items():
+            if means.layers and (network := cohort.networks.get(member.ids.networks[own_id].id)):
+                network.runs.append(_mean_runs(member, means))
         for own_id, rows in _by_network(member, own["layer"]).items():
             if network := cohort.networks.get(member.ids.networks[own_id].id):
                 network.runs.append(_runs(member, {name: column[rows] for name, column in own.items()}, texts))
+
+
+def _mean_runs(member: Member, means: MeanNetwork) -> Runs:
+    """Each layer ran at the cost that it was declared with."""
+    found = {
+        "layer": [each.declared.id for each in means.layers],
+        "code": [0] * len(means.layers),
+        "runs": [means.count(each) for each in means.layers],
+        "self_ns": [float(each.self_ns * means.weight) for each in means.layers],
+        **{key: [each.times.device for each in means.layers] for key in ("is_device_time", "beside_device")},
+        **{key: [-1] * len(means.layers) for key in VARYING},
+    }
+    return _runs(member, {name: np.array(column) for name, column in found.items()}, {0: _NO_INPUTS})
 
 
 def _by_network(member: Member, layers: Array) -> dict[int, Array]:

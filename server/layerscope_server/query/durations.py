@@ -5,6 +5,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from layerscope_server.text import UNKNOWN_NS, Unknown
+
 Array: TypeAlias = Any
 PERCENTS = (50, 95, 99)
 
@@ -48,6 +50,11 @@ class Times:
     max_ns: int = 0
     failed: int = 0
 
+    @property
+    def typical_ns(self) -> int:
+        """The median, or the mean where the source has no more."""
+        return self.mean_ns if type(self.p50_ns) is Unknown else self.p50_ns
+
 
 def times_of(durations: Array, failed: int = 0) -> Times:
     """Exact, of spans that are at hand, and have nothing inside them."""
@@ -70,7 +77,9 @@ def times_of(durations: Array, failed: int = 0) -> Times:
 class Durations:
     """With a count of 0 it may still carry a correction to the self time of others."""
 
-    __slots__ = ("_chunks", "count", "exact", "failed", "max_ns", "min_ns", "self_ns", "since_ns", "total_ns")
+    __slots__ = (
+        "_chunks", "averaged", "count", "exact", "failed", "max_ns", "min_ns", "self_ns", "since_ns", "total_ns",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -92,6 +101,23 @@ class Durations:
         self.exact: dict[int, int] = {}
         """Durations by rank, where the spans themselves have been asked."""
         self._chunks = [] if histogram is None else [histogram]
+        self.averaged = False
+        """Whether some are known only by their sum. The histogram then lacks those, and tells nothing."""
+
+    @classmethod
+    def of_sums(
+        cls,
+        count: int,
+        total_ns: int,
+        self_ns: int,
+        *,
+        min_ns: int | None = None,
+        p50_ns: int | None = None,
+        max_ns: int | None = None,
+    ) -> "Durations":
+        self = cls(count, total_ns, self_ns, 0, min_ns, max_ns)
+        self.averaged, self.exact = True, {} if p50_ns is None else {rank_of(50, count): p50_ns}
+        return self
 
     @classmethod
     def of_one(cls, duration_ns: int, self_ns: int, failed: int) -> "Durations":
@@ -99,6 +125,9 @@ class Durations:
         return cls(1, duration_ns, self_ns, failed, duration_ns, duration_ns, histogram)
 
     def add(self, other: "Durations") -> None:
+        self.averaged |= other.averaged
+        if self.averaged and other.count:  # Two medians do not make a third.
+            self.exact = {} if self.count else other.exact
         if not self.count:
             self.min_ns, self.max_ns, self.since_ns = other.min_ns, other.max_ns, other.since_ns
         elif other.count:
@@ -136,7 +165,7 @@ class Durations:
 
     def open_ranks(self) -> list[int]:
         """Those whose durations `times` needs, and the sums do not tell."""
-        if self.count <= 2 and self.min_ns is not None and self.max_ns is not None:
+        if self.averaged or (self.count <= 2 and self.min_ns is not None and self.max_ns is not None):
             return []
         ranks = {1, self.count, *(rank_of(percent, self.count) for percent in PERCENTS)}
         return sorted(rank for rank in ranks if self._known(rank) is None) if self.count else []
@@ -155,7 +184,10 @@ class Durations:
         count = self.count
         ranks = 1, *(rank_of(percent, count) for percent in PERCENTS), count
         found = list(map(self._known, ranks))
-        if None in found:
+        if self.averaged:
+            told = self.min_ns, self.exact.get(ranks[1]), None, None, self.max_ns
+            found = [UNKNOWN_NS if each is None else each for each in told]
+        elif None in found:
             estimates = [self._middle(bucket) for bucket, _ in self.locate(list(ranks))]
             found = [estimate if known is None else known for known, estimate in zip(found, estimates, strict=True)]
         sums = count, self.total_ns, self.self_ns, self.failed, (2 * self.total_ns + count) // (2 * count)

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from layerscope_protocol.attributes import Usage
 from layerscope_server.query.attribute_views import define_attributes
+from layerscope_server.query.averages import averages_in
 from layerscope_server.query.caveats import Loss
 from layerscope_server.query.database import Database, open_database
 from layerscope_server.query.definitions import Definitions
@@ -37,6 +38,13 @@ _RECORDINGS = pa.schema(
     }
 )
 _TITLES = pa.schema({"r": pa.int64(), "id": pa.int64(), "name": pa.string()})
+_MEANS = pa.schema(
+    {
+        **dict.fromkeys(("r", "id", "inferences", "mean_ns", "self_ns", "p50_ns"), pa.int64()),
+        "calls": pa.float64(),
+        "device": pa.bool_(),
+    }
+)
 
 
 _NO_ATTRIBUTES = "MAP {}::MAP(VARCHAR, VARCHAR)"
@@ -117,6 +125,12 @@ _VIEWS = f"""
     LEFT JOIN stored.attribute_maps m ON m.r = i.r AND m.id = i.id
     LEFT JOIN stored.usage u ON u.r = i.r AND u.id = i.id;
 
+    CREATE VIEW main.averages AS
+    SELECT c.id AS recording, l.name, n.name AS network, backend, operator AS op, m.inferences, calls, mean_ns, self_ns,
+           p50_ns, m.device AS device_time, n.id AS network_id, l.id AS layer_id
+    FROM stored.means m JOIN stored.layers l ON l.r = m.r AND l.id = m.id JOIN stored.recordings c ON c.r = m.r
+    JOIN stored.titles n ON n.r = m.r AND n.id = l.network;
+
     CREATE VIEW main.counters AS {labelled_samples("stored.samples")};
 """
 
@@ -141,7 +155,14 @@ def define_public_views(
         for r, each in enumerate(definitions)
         for id_, name in each.network_names().items()
     ]
-    for name, rows, schema in ("recordings", recordings, _RECORDINGS), ("titles", titles, _TITLES):
+    means = [
+        {"r": r, "id": layer.id, "inferences": network.over.inferences, "self_ns": self_ns, **times._asdict()}
+        for r, each in enumerate(definitions)
+        for network in averages_in(each).values()
+        for layer, times, self_ns in network.layers
+    ]
+    tables = ("recordings", recordings, _RECORDINGS), ("titles", titles, _TITLES), ("means", means, _MEANS)
+    for name, rows, schema in tables:
         database.connection.from_arrow(pa.Table.from_pylist(rows, schema)).create(f"stored.{name}")
     files = database.definition_files("networks", [each.index for each in snapshots])
     if files:

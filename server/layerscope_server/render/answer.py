@@ -11,7 +11,7 @@ from typing import Any, TextIO
 from layerscope_server.render import markdown
 from layerscope_server.render.screen import fitted
 from layerscope_server.render.sections import Section
-from layerscope_server.text import spreadsheet_text
+from layerscope_server.text import spreadsheet_text, with_nulls
 
 Row = dict[str, object]
 
@@ -38,7 +38,8 @@ class Answer:
 def write(answers: Sequence[Answer], format_: str, file: TextIO) -> None:
     """Several answers of one kind follow each other, in CSV under one line of headings."""
     if format_ == "json":
-        file.writelines(json.dumps(dataclasses.asdict(answer.model), indent=2) + "\n" for answer in answers)
+        models = (dataclasses.asdict(answer.model, dict_factory=with_nulls) for answer in answers)
+        file.writelines(json.dumps(model, indent=2) + "\n" for model in models)
     elif format_ == "csv":
         _write_csv(answers, file)
     elif format_ == "markdown":
@@ -56,5 +57,5 @@ def write(answers: Sequence[Answer], format_: str, file: TextIO) -> None:
 def _write_csv(answers: Sequence[Answer], file: TextIO) -> None:
     writer = csv.DictWriter(file, answers[0].columns, lineterminator="\n")
     writer.writeheader()
-    for row in (row for answer in answers for row in answer.rows()):
+    for row in (with_nulls(row.items()) for answer in answers for row in answer.rows()):
         writer.writerow({key: spreadsheet_text(cell) if isinstance(cell, str) else cell for key, cell in row.items()})

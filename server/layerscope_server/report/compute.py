@@ -201,7 +201,7 @@ def _notes(selection: Selection, report: model.Report, members: list[Member]) ->
         yield from averages.notes(selection, [x for each in members for x in each.averages.values()])
     if armnn and len(selection.sources) == 1:
         yield from _uncounted_inferences(armnn[0], report.counters)
-    if any(layer.device_time for network in report.networks for layer in network.layers):
+    if any(layer.device_time for network in report.networks if not network.averages for layer in network.layers):
         yield "Layers marked (device) were timed on the device, not on the host."
     if selection.warmup and any(each.pruned.bytes for each in selection.sources):
         yield "No warm-up is left out of a recording that lacks its start."

@@ -13,7 +13,9 @@ _TIERS = (
     re.compile(r"CpuAcc|(CPU|Xnnpack|Dnnl|ACL)ExecutionProvider|(?i:cpu)"),
     re.compile(r"\w+ExecutionProvider|Ethos\w*|(?i:\w*[gntx]pu\w*|cuda|mps|xla|hpu|dsp)"),
 )
-_COPYING = re.compile(r"(Copy|Import|Sync)MemGeneric|Mem[Cc](o?py)\w*|Reorder(In|Out)put|Transpose|Permute\w*")
+_COPYING = re.compile(
+    r"(Copy|Import|Sync)MemGeneric|Mem[Cc](o?py)\w*|Reorder(In|Out)put|Reorder|Reformat|Transpose|Permute\w*"
+)
 _BOUNDARY = re.compile(r"(?i:input|output)")
 
 SLOW_FIRST = "slow_first"
@@ -53,7 +55,7 @@ def _copying(network: Network, ran: list[Layer]) -> Iterator[Finding]:
     layers = [layer for layer in ran if layer.id in copies or (layer.parent in copies and not layer.device_time)]
     if layers and _share(network, layers) >= _LEAST_COPYING:
         finding = _about_layers("copying", network, layers, "Copying and reordering took")
-        if any(layer.device_ns > layer.total_ns for layer in ran):
+        if any(layer.device_ns > layer.total_ns for layer in ran) and not network.averages:
             finding.text += " A copy from a device includes the wait for the layers before it: see their device times."
         yield finding
 
@@ -71,7 +73,7 @@ def _slow_first(network: Network, ran: list[Layer], first_self_ns: FirstSelfTime
     suspects = [
         (excess(first_self_ns.get((Use.LAYER, x.id, x.device_time), 0), x.self_ns), titles[x.id], [x.id])
         for x in ran
-        if not x.kernel
+        if not x.kernel and not network.averages
     ]
     for inner in network.inner_networks:
         in_first = first_self_ns.get((Use.OTHER_NETWORK, NONE if inner.id is None else inner.id, 0), 0)

@@ -128,6 +128,8 @@ class Averages:
     """That the means are over. If a file does not say, it is None, and that file counts as one inference."""
     layers_ns: int
     """All the layers together, in one inference."""
+    on_device: bool
+    """Whether they all were timed on a device."""
     whole_inferences: bool
     """Whether the inferences were timed one by one. If not, their time is that of their layers."""
 

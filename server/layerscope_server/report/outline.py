@@ -61,14 +61,15 @@ def present(report: Report, showing: Showing = SCREEN, asked: Sequence[str] = ()
     )
 
 
-def _opening(about: About) -> Section:
+def _opening(about: About, has_means: bool) -> Section:
     facts = [about.software, f"pid {about.pid}" if about.pid else ""]
     if about.sources[1:]:
         more = ", ..." if about.sources[_NAMED_SOURCES:] else ""
         facts.append(f"{len(about.sources):,} recordings ({', '.join(about.sources[:_NAMED_SOURCES])}{more})")
     else:
         facts.append(about.id)
-    facts += [plural(about.spans, "span"), "live" if about.state == "live" else "", *about.conditions]
+    facts += [plural(about.spans, "span") if about.spans or not has_means else ""]
+    facts += ["live" if about.state == "live" else "", *about.conditions]
     if about.warmup:
         of_each = " of each" if about.sources[1:] else ""
         facts.append(f"leaving out {plural(about.warmup, f'warm-up {about.warmup_unit}')}{of_each}")
@@ -76,7 +77,7 @@ def _opening(about: About) -> Section:
 
 
 def _sections(report: Report, showing: Showing, asked: Sequence[str]) -> Iterator[Section]:
-    yield _opening(report.recording)
+    yield _opening(report.recording, any(network.averages for network in report.networks))
     if report.requests:
         yield _minor(_requests(report.requests), "requests", 2 * _MINOR)
     networks = report.networks
@@ -247,7 +248,7 @@ def _inferences(inferences: Inferences) -> Iterator[str]:
         return
     if type(inferences.p99_ns) is Unknown:
         extremes = f", min {duration(inferences.min_ns)}, max {duration(inferences.max_ns)}" * bool(inferences.max_ns)
-        yield f"mean {duration(inferences.mean_ns)}{extremes}"
+        yield f"the layers of an inference add up to: mean {duration(inferences.mean_ns)}{extremes}"
         return
     failed = f", {inferences.failed:,} failed" if inferences.failed else ""
     yield f"{plural(inferences.count, 'inference')} in {duration(inferences.total_ns)}{failed}"

@@ -10,8 +10,9 @@ from layerscope_server.query.tree import with_insides
 from layerscope_server.render.screen import HEIGHT
 from layerscope_server.render.sections import BAR, Cell, Section
 from layerscope_server.render.showing import Line, Outline, Showing
+from layerscope_server.report.averages import for_one_inference
 from layerscope_server.report.model import Branch, Breakdown, Share, Split, ranking
-from layerscope_server.text import duration, plural
+from layerscope_server.text import Unknown, duration, plural
 
 _LONGEST_KERNEL = 50  # Their names are generated, and can fill a line. JSON and CSV have them whole.
 NEEDS = {"Backend": 0, "Count": 1, "p99": 2, "p50": 3, "Layers": 3, BAR: 4, "Op": 5, "Spread": 6}
@@ -32,6 +33,7 @@ def add_layers(
 
     With no flags, it has `most` rows, unless it shares a screen with other tables.
     """
+    network = for_one_inference(network)
     backends = {layer.backend for layer in network.layers if layer.count and layer.backend}
     section.needs = {name: need for name, need in NEEDS.items() if name != "Backend" or len(backends) < 2}
     if network.inferences.count and not any(layer.count for layer in network.layers):
@@ -75,7 +77,12 @@ def figures(times: Times | None) -> list[str]:
     if not times or not times.count:
         return ["0" if times else "", "", "", ""]
     failed = f"{times.failed:,}" if times.failed else ""
-    return [f"{times.count:,}", duration(times.p50_ns), duration(times.p99_ns), failed]
+    return [
+        f"{times.count:,}" * (type(times.count) is not Unknown),
+        duration(times.p50_ns),
+        duration(times.p99_ns),
+        failed,
+    ]
 
 
 def _time(nanoseconds: int) -> str:

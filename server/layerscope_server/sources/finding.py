@@ -39,7 +39,17 @@ def find_sources(store: "Store", text: str, archive: Location | None = None) -> 
     # One run counted twice would look like two that agree perfectly.
     if len({os.path.realpath(each) if isinstance(each, Path) else each for each in sources}) < len(sources):
         raise InputError(f"{text} names a recording more than once")
-    return sources
+    return with_parts_joined(sources)
+
+
+def with_parts_joined(sources: list[Source]) -> list[Source]:
+    """Files that each hold a part of one run become one source."""
+    if len(files := [each for each in sources if isinstance(each, Path)]) < 2:
+        return sources
+    from layerscope_server.importers.companions import joined
+
+    kept = joined(files)
+    return list(filter(None, (kept.get(each) if isinstance(each, Path) else each for each in sources)))
 
 
 def find_one(store: "Store", text: str, archive: Location | None, why: str) -> Source:

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from layerscope_server.viewer.comparisons import Comparisons
 
 _OF_PAGES = {"report", "distributions", "latency", "counters", "timeline", "find", "inference", "explain"}
-_OF_PAGES |= {"work", "scatter", "lookup", "tree", "slices", "span"}
+_OF_PAGES |= {"work", "scatter", "lookup", "tree", "slices", "span", "costs"}
 _SAVING_SECONDS = 2.0
 _EXTENSIONS = {"html": ".html"} | {name: format_.extension for name, format_ in exports.FORMATS.items()}
 # A folder's name may have spaces, so this takes the first slash of a word through to the last on the line.
@@ -52,9 +52,9 @@ def _integer(least: int, most: int) -> Callable[[str], int]:
     return parse
 
 
-def _percentage(text: str) -> float:
+def _decimal(text: str) -> float:
     if not re.fullmatch(r"[0-9]{0,9}\.?[0-9]{1,9}", text):
-        raise ValueError("a percentage of 0 or more")
+        raise ValueError("a number of 0 or more")
     return float(text)
 
 
@@ -73,7 +73,7 @@ _PARAMETERS: dict[str, Callable[[str], object]] = {
     **dict.fromkeys(("number", "offset", "part"), _integer(0, 2**53)),
     **dict.fromkeys(("id", "after"), _integer(-(2**63), 2**63 - 1)),
     "warmup": _integer(0, 999_999),
-    "fail_above": _percentage,
+    **dict.fromkeys(("fail_above", "peak_gflops", "peak_gbytes"), _decimal),
     "columns": _integer(1, 2000),
     "period_ms": _integer(1, 60_000),
     "ids": lambda text: [_integer(0, 0xFFFF)(item) for item in text.split(",") if item],
@@ -128,7 +128,9 @@ class Answers:
 
     def _about(self, name: str, /) -> object:
         with self._open.pages(name, fresh=True) as pages:
-            about: Json = pages.about() | {"exports": ["html"] if pages.selection.sources[1:] else list(_EXTENSIONS)}
+            about: Json = pages.about()
+            only_pages = pages.selection.sources[1:] or (about["averages"] and not about["spans"])
+            about["exports"] = ["html"] if only_pages else list(_EXTENSIONS)
             if not self._open.store:
                 return about | frozen(pages.name, pages.selection)
             return about | {"paused": is_paused(self._open.store.recording(about["id"]), about["state"])}

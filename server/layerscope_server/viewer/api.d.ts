@@ -36,6 +36,8 @@ interface Network {
 }
 interface About extends Listed {
   attributes: boolean;
+  /** Whether any layers have only mean times. */
+  averages: boolean;
   warmup_unit: string;
   spans: number;
   origin: string;
@@ -138,6 +140,8 @@ interface Profile extends Paged<Ranked> {
   inferences: Times;
   /** Null unless there are inferences, and none has layer times. */
   why_no_layers: string | null;
+  /** If it is there, the rows are of the average inference. */
+  averages: { inferences: number | null; whole_inferences: boolean } | null;
   load_ns: number;
   findings: Finding[];
   loss: string;
@@ -339,6 +343,7 @@ interface NetworkDiff {
   new_runs: number;
   disturbed_runs: number;
   between_runs: boolean;
+  means: string | null;
   relative: boolean;
   on_cpu: boolean;
   work_change: string | null;
@@ -367,4 +372,38 @@ interface Embedded {
   by: string;
   warmup: number;
   samples: Record<string, number[]>;
+}
+
+interface Rate {
+  name: string;
+  layers: string[];
+  time_ns: number;
+  flops: number;
+  bytes: number | null;
+  estimated: boolean;
+  limit_ns: number | null;
+  saving_ns: number | null;
+  bound: string | null;
+}
+
+interface Efficiency {
+  total: Rate;
+  roofs: [dtype: string | null, flops_per_second: number][];
+  bytes_per_second: number | null;
+  blocks: Paged<Rate>;
+  dots: Paged<Rate>;
+}
+
+interface Holding {
+  name: string;
+  op: string | null;
+  layers: string[];
+  parameters: number | null;
+  weight_bytes: number | null;
+  activation_bytes: number | null;
+}
+
+interface Costs {
+  parts: { title: string; lines: string[]; efficiency: Efficiency | null }[];
+  memory: { lines: string[]; blocks: Paged<Holding> };
 }

@@ -11,7 +11,7 @@ from typing import Any, TextIO
 from urllib.parse import urlencode
 
 from layerscope_server.query.conditions import Condition
-from layerscope_server.query.grouping import Grouping
+from layerscope_server.query.grouping import BY_LAYER, Grouping
 from layerscope_server.query.percentiles import EXACT_BELOW
 from layerscope_server.query.selection import Selection
 from layerscope_server.store.networks import names_in
@@ -34,19 +34,20 @@ class OfflineReport:
     """The answers that one selection's pages need, with a sample of its inferences."""
 
     def __init__(
-        self, pages: Pages, by: str = "layer", warmup: int = 0, percentiles: str | None = None, split: str | None = None
+        self, pages: Pages, grouping: Grouping = BY_LAYER, warmup: int = 0, percentiles: str | None = None
     ) -> None:
         about = pages.about()
         name = f"file-{hashlib.sha256(encode(about)).hexdigest()[:8]}" if about["state"] == "file" else pages.name
         self.answers: dict[str, Any] = {}
         self.samples: dict[str, list[int]] = {}
         self.listed = listed(name, pages.selection.sources) | {"network_names": names_in(pages.selection.sources)}
-        self.by, self.warmup = by, warmup
+        self.by, self.warmup = grouping.by, warmup
+        self._grouping = dataclasses.replace(grouping, split=None, layers=())
         self._pages, self._name = pages, name
         self._sample_bytes = 0
         everything = about["networks"]
         networks = about["networks"] = everything[:_MOST_NETWORKS]
-        self._percentiles, self._split, self._about = percentiles or pages.percentiles, split, about
+        self._percentiles, self._split, self._about = percentiles or pages.percentiles, grouping.split, about
         self._is_small = about["spans"] < EXACT_BELOW
         """Slices and filters each take a pass over the spans."""
         self.answers[f"recordings/{name}"] = about | {"exports": []}
@@ -72,12 +73,14 @@ class OfflineReport:
             report = self._add_paged("report", by=by, percentiles=self._percentiles, **asked)
             if by == "layer":
                 times = _MOST_SLICED_TIMES // len(self._about["networks"] or [None]) // max(report["total"], 1)
-            if self._is_small and report["inferences"]["with_layers"] and times > 1:
+            if self._is_small and report["inferences"]["with_layers"] and times > 1 and not report["averages"]:
                 self._add_paged(
                     "slices", by=by, columns=min(times // (1 + 3 * bool(where)) or 1, _MOST_SLICES), **asked
                 )
         for question in "distributions", "tree":
             self._add_paged(question, **asked)
+        if self._is_small and not where:
+            self._keep("costs", self._pages.costs_by(self._grouping, network, self.warmup, ()), by=self.by, **asked)
         if where:
             self._add("latency", warmup=self.warmup, **asked)
         work = self._add("work", warmup=self.warmup, split=self._split, **asked) if self._about["attributes"] else {}
@@ -86,10 +89,12 @@ class OfflineReport:
         return report, work
 
     def _add(self, question: str, **given: Any) -> dict[str, Any]:
+        return self._keep(question, getattr(self._pages, question)(**given), **given)
+
+    def _keep(self, question: str, answer: dict[str, Any], /, **given: Any) -> dict[str, Any]:
         named = given | {"where": "\n".join(map(str, given.get("where", ()))) or None}
         pairs = [(name, named[name]) for name in _DISTINGUISHING if named.get(name) is not None]
         query = urlencode(pairs, safe="*").replace("~", "%7E")  # as a browser spells it
-        answer: dict[str, Any] = getattr(self._pages, question)(**given)
         self.answers[f"recordings/{self._name}/{question}{'?' * bool(query)}{query}"] = answer
         return answer
 
@@ -127,9 +132,7 @@ class OfflineReport:
 def offline_report(selection: Selection, grouping: Grouping, *, exact: bool) -> OfflineReport:
     # The file is for passing on, so it does not say where its source was kept.
     with open_pages(dataclasses.replace(without_folders(selection), warmup=None)) as pages:
-        return OfflineReport(
-            pages, grouping.by, selection.warmup or 0, "exact" if exact else "approximate", grouping.split
-        )
+        return OfflineReport(pages, grouping, selection.warmup or 0, "exact" if exact else "approximate")
 
 
 def write(reports: Sequence[OfflineReport], file: TextIO) -> None:

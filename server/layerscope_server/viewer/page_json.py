@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from layerscope_server.text import printable
+from layerscope_server.text import Unknown, printable
 
 MOST_BYTES = 1_000_000
 # An answer has one page of rows, and up to three lists beside it.
@@ -55,4 +55,6 @@ def _plain(value: object, key: str) -> object:
     if isinstance(value, str):
         longest, text = _LONGEST_PROSE if key in _PROSE else _LONGEST_NAME, printable(value)
         return text if len(text) <= longest else f"{text[: longest - 41]}…{text[-40:]}"
+    if type(value) is Unknown and key.endswith("_ns"):
+        return None
     return str(value) if key in _IDS and isinstance(value, int) else value

@@ -19,11 +19,14 @@ from layerscope_server.query.percentiles import EXACT_BELOW
 from layerscope_server.query.recording import open_recording
 from layerscope_server.query.selection import Selection
 from layerscope_server.query.work import attributes_of
-from layerscope_server.report.compute import report_of
+from layerscope_server.report.averages import for_one_inference
+from layerscope_server.report.compute import build_report, report_of
+from layerscope_server.report.efficiency import USUAL_DTYPE
 from layerscope_server.report.model import Network, Report, Share, ranking
 from layerscope_server.report.outline import describe_coverage
 from layerscope_server.report.tables import why_no_layers
 from layerscope_server.viewer import charts, sampling, tracks, trees, work_answers
+from layerscope_server.viewer.cost_answers import costs_json
 from layerscope_server.viewer.descriptions import Json, listed
 from layerscope_server.viewer.messages import MERGED
 from layerscope_server.viewer.numbering import Numbering, Period, Run
@@ -73,6 +76,7 @@ class Pages:
             "conditions": self.selection.describe(),
             "percentiles": self.percentiles,
             "attributes": any(each.has_attributes for each in self.selection.sources),
+            "averages": any(each.summary.has_averages for each in self.selection.sources),
             "warmup_unit": self.selection.warmup_unit,
         }
 
@@ -89,7 +93,8 @@ class Pages:
         row = functools.partial(_row, titles=found.titles(), order=_run_order(measured))
         findings = (dataclasses.asdict(f) | {"layers": f.layers[:_MOST_LINKS]} for f in found.findings)
         is_untimed = found.inferences.count and not any(layer.count for layer in found.layers)
-        return page(ranking(found), offset, shape=row) | {
+        return page(ranking(for_one_inference(found)), offset, shape=row) | {
+            "averages": found.averages and dataclasses.asdict(found.averages),
             "why_no_layers": " ".join(why_no_layers(found)) if is_untimed else None,
             "inferences": dataclasses.asdict(found.inferences),
             "load_ns": found.load_ns,
@@ -136,8 +141,26 @@ class Pages:
     ) -> Json:
         _, found, measured = self._of_network(network, "layer", self._asked(warmup, where), self.percentiles)
         ran = [share.layer for share in ranking(found) if share.layer and share.layer.count]
-        pools = measured.layers if measured else {}
+        pools, ran = measured.layers if measured else {}, [] if found.averages else ran
         return page(ran, offset, shape=lambda x: {"id": x.id, **charts.distribution(pools[x.id, x.device_time])})
+
+    def costs(
+        self,
+        network: int | str | None = None,
+        by: str = "layer",
+        warmup: int = 0,
+        where: Where = (),
+        peak_gflops: float = 0,
+        peak_gbytes: float = 0,
+    ) -> Json:
+        flops = ((USUAL_DTYPE, 1e9 * peak_gflops),) if peak_gflops else ()
+        return self.costs_by(Grouping(by, peak_flops=flops, peak_bandwidth=1e9 * peak_gbytes), network, warmup, where)
+
+    def costs_by(self, grouping: Grouping, network: int | str | None, warmup: int, where: Where) -> Json:
+        wanted, asked = self._id(network), self._asked(warmup, where)
+        key = grouping, warmup, where
+        report = self._once("costs", key, lambda: build_report(asked, grouping, exact=False, costs=True))
+        return costs_json(next((each for each in report.networks if each.id == wanted), Network(id=wanted, name="")))
 
     def latency(
         self,

@@ -33,12 +33,14 @@ const LOOK = {
   label: "Change by block",
   figure(each) {
     const change = changeOf(each);
-    return isClear(change) && change.change_percent != null ? points(change.change_percent) : verdict(change);
+    const isTold = isClear(change) || change.verdict === "no_interval";
+    return isTold && change.change_percent != null ? points(change.change_percent) : verdict(change);
   },
   isQuiet: (each) => !isClear(changeOf(each)),
   tip(each) {
     const change = changeOf(each);
-    const size = change.change_percent == null ? "" : `: ${points(change.change_percent)} (${interval(change)})`;
+    const within = interval(change) && ` (${interval(change)})`;
+    const size = change.change_percent == null ? "" : `: ${points(change.change_percent)}${within}`;
     return [`${time(change.base_ns)} → ${time(change.new_ns)}`, verdict(change) + size];
   },
   paint: (each) => paint(changeOf(each)),

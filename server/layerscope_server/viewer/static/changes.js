@@ -47,7 +47,7 @@ const shade = (tone, strength) => `color-mix(in srgb, var(--${tone}-fill) ${stre
 
 /** Only a clear change has a colour. @param {Change} change */
 export function paint(change) {
-  if (change.change_percent == null) return NOT_COMPARED;
+  if (change.change_percent == null || change.verdict === "no_interval") return NOT_COMPARED;
   const step = STEPS.findLast(([from]) => Math.abs(change.change_percent ?? 0) >= from) ?? STEPS[0];
   return isClear(change) ? shade(TONES[change.verdict], step[1]) : UNCLEAR;
 }

@@ -51,6 +51,7 @@ export function layersCard(context, axis) {
     const cut = grouped.total - grouped.rows.length;
     const base = { shape: shape.rows, load_ns: whole.load_ns, cut, untimed: whole.why_no_layers };
     const unzoomed = { ...base, layers: whole.rows, rows: grouped.rows, zoomed: false };
+    if (whole.averages) return { ...unzoomed, remark: "in the average inference" };
     if (axis.whole || !whole.inferences.count) return { ...unzoomed, remark: "" };
     try {
       const layers = await inView(context, axis, "layer", whole.rows);

@@ -94,8 +94,10 @@ function about(network, confidence, fails) {
   ];
   const was = network.base_name === network.name ? "" : ` of ${network.base_name}`;
   const facts = [
-    `The base has ${plural(inference.base_count ?? 0, "inference")}${was} in ${plural(network.base_runs, "run")}, ` +
-      `and the new side ${count(inference.new_count ?? 0)} in ${count(network.new_runs)}.`,
+    network.means === "inference"
+      ? `The base has ${plural(network.base_runs, "run")}${was}, and the new side ${count(network.new_runs)}.`
+      : `The base has ${plural(inference.base_count ?? 0, "inference")}${was} in ${plural(network.base_runs, "run")}, ` +
+        `and the new side ${count(inference.new_count ?? 0)} in ${count(network.new_runs)}.`,
     outlook &&
       `These runs show ${between(outlook.seen_low_percent, outlook.seen_high_percent)}, and the new is the slower in ` +
         `${count(100 * outlook.slower_share)}% of pairs of inferences. A rerun might show ` +

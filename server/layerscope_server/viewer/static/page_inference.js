@@ -10,7 +10,7 @@ import { patch } from "./patch.js";
 import { changed, go, remember, rememberer, setting } from "./route.js";
 import { caption, titleOf } from "./span_names.js";
 import { whyCard } from "./why_card.js";
-import { button, card, choice, empty, figure } from "./widgets.js";
+import { button, card, choice, empty, figure, onlyMeans } from "./widgets.js";
 
 /** @typedef {import("./context.js").Context} Context */
 
@@ -19,6 +19,7 @@ const HINT = "Click a span, or step with [ and ], to see its name and to find it
 
 /** It does not follow a live recording: what has finished stays as it is. @param {Context} context */
 export function inferencePage(context) {
+  if (context.about.averages && !context.about.spans) return [card("Inference", [], onlyMeans())];
   if (context.inferences <= (context.about.conditions.length ? 0 : context.warmup))
     return [card("Inference", [], empty("No inferences", "There is none to look at."))];
   if (context.sample?.length === 0) return [card("Inference", [], empty("This file has no inference of this network"))];

@@ -41,7 +41,8 @@ export function overviewPage(context) {
       patch(warnings, ...shown);
       patch(findings, ...profile.findings.map((finding) => notice("finding", finding.text)));
       // The chart reads every inference, which takes longer. Its own figures then replace these.
-      if (axis.whole && !figures.childElementCount) patch(figures, ...latencyFigures("Inferences", profile.inferences));
+      if (profile.averages && !context.inferences) patch(figures, ...meanFigures(profile));
+      else if (axis.whole && !figures.childElementCount) patch(figures, ...latencyFigures("Inferences", profile.inferences));
       counters.show(profile.counters.rows);
       spans.show(profile.spans.rows);
       spanCard.hidden = !profile.spans.total;
@@ -73,8 +74,19 @@ function latencyFigures(counted, times, slowest) {
   ];
 }
 
+/** @param {Profile} profile */
+function meanFigures({ averages, inferences }) {
+  const times = Object.entries({ Mean: inferences.mean_ns, Min: inferences.min_ns, Max: inferences.max_ns });
+  return [
+    figure("Inferences", averages?.inferences ? count(averages.inferences) : "unknown"),
+    ...times.map(([label, ns]) => ns > 0 && figure(label, duration(ns))),
+  ];
+}
+
 /** @param {Context} context @param {Axis} axis @param {HTMLElement} figures @param {HTMLElement} strips */
 function latencyCard(context, axis, figures, strips) {
+  if (!context.inferences && context.about.averages)
+    return card("Latency", [h("span", { class: "muted" }, "The layers' times added up")], figures);
   if (!context.inferences) {
     const advice = context.live ? "They appear here as they finish." : "This recording has none that finished.";
     return card("Latency", [], empty(context.live ? "No inferences yet" : "No inferences", advice), strips);

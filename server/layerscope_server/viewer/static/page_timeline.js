@@ -10,7 +10,7 @@ import { minimap } from "./minimap.js";
 import { patch } from "./patch.js";
 import { go, remember, rememberer, setting } from "./route.js";
 import { caption, isSought } from "./span_names.js";
-import { button, card, empty, notice, searchBox } from "./widgets.js";
+import { button, card, empty, notice, onlyMeans, searchBox } from "./widgets.js";
 
 /** @typedef {import("./context.js").Context} Context */
 
@@ -18,6 +18,7 @@ const HINT = "Scroll or W and S to zoom. Drag or A and D to pan. Click a span, o
 
 /** @param {Context} context */
 export function timelinePage(context) {
+  if (context.about.averages && !context.about.spans) return [card("Timeline", [], onlyMeans())];
   if (!context.about.spans) return [card("Timeline", [], empty("No spans", "No inference or span has finished."))];
   const axis = Axis.inUrl(context, { start: 0 }); // with no start, the page chooses what to show
   const [picked, width, cut] = [h("footer", { "aria-live": "polite" }), h("span", { class: "muted" }), h("div")];

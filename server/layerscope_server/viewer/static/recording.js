@@ -9,6 +9,7 @@ import { filters, requestFinder } from "./filters.js";
 import { count, date, plural, processName } from "./format.js";
 import { liveControls } from "./live_controls.js";
 import { comparePage } from "./page_compare.js";
+import { efficiencyPage } from "./page_efficiency.js";
 import { graphPage } from "./page_graph.js";
 import { inferencePage } from "./page_inference.js";
 import { overviewPage } from "./page_overview.js";
@@ -24,6 +25,7 @@ const PAGES = [
   { path: "timeline", title: "Timeline", make: timelinePage, offline: false },
   { path: "inference", title: "Inference", make: inferencePage, offline: true },
   { path: "compare", title: "Compare", make: comparePage, offline: false },
+  { path: "efficiency", title: "Efficiency", make: efficiencyPage, offline: true },
 ].filter((page) => page.offline || !embedded);
 
 /** The states from which a sender can still add to a recording. */
@@ -92,7 +94,7 @@ function describe(about, path) {
     about.pid && `pid ${about.pid}`,
     date(about.started),
     about.recordings > 1 && plural(about.recordings, "recording"),
-    plural(about.spans, "span"),
+    about.averages && !about.spans ? "only means" : plural(about.spans, "span"),
     ...about.conditions,
   ];
   return [
@@ -118,7 +120,7 @@ function navigation(context, path) {
   });
   const options = networks.map(({ id, name, inferences }) => [
     id,
-    context.live ? name : `${name} (${count(inferences)})`,
+    context.live || (context.about.averages && !inferences) ? name : `${name} (${count(inferences)})`,
   ]);
   const choose = (/** @type {string} */ network) => go(context.link(path, { network, part: null }));
   return [
@@ -128,6 +130,6 @@ function navigation(context, path) {
     ...((context.about.attributes || context.where.length) && path !== "timeline" ? filters(context) : []),
     h("span", { class: "spacer", "data-part": "spacer" }),
     context.about.attributes && !embedded && requestFinder(context),
-    !embedded && spans > 0 && button("Export…", () => offerExports(context)),
+    !embedded && (spans > 0 || context.about.averages) && button("Export…", () => offerExports(context)),
   ];
 }

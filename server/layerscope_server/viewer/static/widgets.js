@@ -119,3 +119,7 @@ export function showTip(event, title, ...lines) {
 export function hideTip() {
   tip.remove();
 }
+
+/** For a page that needs single inferences. */
+export const onlyMeans = () =>
+  empty("Only means", "This profile has no single inferences, and so no timeline. The overview has its layers.");

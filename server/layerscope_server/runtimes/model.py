@@ -1,64 +1,51 @@
-"""Loads an ONNX model for `layerscope run`, makes inputs for it, and runs it."""
+"""What all runtimes' models share: inputs are made up for them, and their errors become one line."""
 
+import contextlib
 import re
 import shlex
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
-import onnxruntime
 
-from layerscope import Client
-from layerscope.onnxruntime import InferenceSession
 from layerscope_server.errors import InputError
 
-MOST_PROFILED = 500  # runs after the warm-up; ONNX Runtime holds their events in memory
-_MOST_GROWTH = 1_000_000_000  # bytes of those events: here there is no application to spare
-_FATAL_ONLY = 4  # It would log each error that it also raises.
 _TOKENS, _PIXELS, _CHANNELS = 128, 224, 3
 _SAMPLES, _SPECTROGRAM = 16_000, (80, 3000)  # a second of speech, and what Whisper takes
 _NUMPY_TYPES = {"float": "float32", "double": "float64", "string": "object"}
 
 
-class Model:
-    """An ONNX model in a recorded session, whose first `profiled` runs get node times."""
+class Input(NamedTuple):
+    name: str
+    shape: Sequence[Any]
+    """Each is a size, the name of one, or None."""
+    type: str
+    """As NumPy or ONNX names it."""
 
-    def __init__(
-        self,
-        path: Path,
-        providers: Sequence[str],
-        threads: int | None,
-        profiled: int,
-        client: Client,
-        *,
-        takes_turns: bool = False,
-        connections: bool | None = None,
-    ) -> None:
+
+class Model(ABC):
+    """A loaded model, whose runs are recorded."""
+
+    def __init__(self, path: Path) -> None:
         self._path = path
         self._chosen: list[str] = []
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = threads or 0, _FATAL_ONLY
-        wanted = [_provider(name) for name in providers or ["cpu"]]
-        if takes_turns:  # Its idle threads would spin through the other's turn.
-            options.add_session_config_entry("session.force_spinning_stop", "1")
-        try:
-            self._session = InferenceSession(
-                path,
-                options,
-                wanted,
-                profile_runs=profiled,
-                profile_bytes=_MOST_GROWTH,
-                connections=connections,
-                client=client,
-            )
-        except Exception as error:  # ONNX Runtime's errors share no base
-            raise InputError(f"cannot load {path}: {_cause(error)}") from None
+
+    @abstractmethod
+    def inputs(self) -> list[Input]: ...
+
+    @abstractmethod
+    def infer(self, feed: dict[str, Any]) -> None:
+        """Every call has the same feed."""
+
+    def end_node_times(self) -> None:  # noqa: B027 - a runtime need not be able to
+        """Later runs are then timed only as wholes."""
 
     def make_inputs(
         self, dims: dict[str, str], shapes: dict[str, str], files: dict[str, str], say: Callable[[str], None]
     ) -> dict[str, Any]:
-        inputs = self._session.get_inputs()
+        inputs = self.inputs()
         _check_names("input", [*shapes, *files], [each.name for each in inputs])
         _check_names("dimension", [*dims], [size for each in inputs for size in each.shape if isinstance(size, str)])
         sizes = {name: _sizes(f"--dim {name}", size, r"\d+")[0] for name, size in dims.items()}
@@ -78,26 +65,23 @@ class Model:
 
     def batch_dimensions(self) -> list[str]:
         """The names of its inputs' first dimensions."""
-        firsts = (each.shape[0] for each in self._session.get_inputs() if each.shape)
+        firsts = (each.shape[0] for each in self.inputs() if each.shape)
         return list(dict.fromkeys(name for name in firsts if isinstance(name, str)))
 
     def run(self, feed: dict[str, Any]) -> None:
         try:
-            self._session.run(None, feed)
+            self.infer(feed)
         except Exception as error:
             advice = f". Its sizes were guessed, so try others than {' '.join(self._chosen)}" * bool(self._chosen)
             raise InputError(f"cannot run {self._path}: {_cause(error).rstrip('.')}{advice}") from None
 
-    def end_node_times(self) -> None:
-        self._session.end_profiling()
 
-
-def _provider(name: str) -> str:
-    available: list[str] = onnxruntime.get_available_providers()
-    for each in available:
-        if name.lower() in (each.lower(), each.lower().removesuffix("executionprovider")):
-            return each
-    raise InputError(f"this ONNX Runtime has no provider {name!r}; it has {', '.join(available)}")
+@contextlib.contextmanager
+def failing_as(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a runtime's errors share no base
+        raise InputError(f"{what}: {_cause(error)}") from None
 
 
 def _check_names(kind: str, given: list[str], known: list[str]) -> None:
@@ -114,7 +98,7 @@ def _sizes(option: str, text: str, pattern: str) -> list[int]:
     return [int(size) for size in re.split("[x,]", text)]
 
 
-def _shape(tensor: Any, sizes: dict[str, int], chosen: list[str]) -> list[int]:
+def _shape(tensor: Input, sizes: dict[str, int], chosen: list[str]) -> list[int]:
     """`sizes` gets the named dimensions that had to be chosen, and `chosen` the flags that say so."""
     shape = []
     for axis, size in enumerate(tensor.shape):
@@ -127,7 +111,7 @@ def _shape(tensor: Any, sizes: dict[str, int], chosen: list[str]) -> list[int]:
     return shape
 
 
-def _usual_size(tensor: Any, axis: int) -> int:
+def _usual_size(tensor: Input, axis: int) -> int:
     """By the names of the dimension and the input, or else by its place. A decoder starts with an empty cache."""
     name, rank = str(tensor.shape[axis] or "").lower(), len(tensor.shape)
     if "batch" in name or not axis:
@@ -143,7 +127,7 @@ def _usual_size(tensor: Any, axis: int) -> int:
     return _SAMPLES if rank == 2 and "float" in tensor.type and "mask" not in tensor.name else _TOKENS
 
 
-def _fill(tensor: Any, shape: list[int], random: Any) -> Any:
+def _fill(tensor: Input, shape: list[int], random: Any) -> Any:
     """An integer is likely to be an index, a mask or a length, and 1 suits them all."""
     element = tensor.type.removeprefix("tensor(").removesuffix(")")
     try:
@@ -167,4 +151,6 @@ def _load(path: str) -> Any:
 
 
 def _cause(error: Exception) -> str:
-    return re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", " ".join(str(error).split()))
+    """Without the runtime's codes, and the places in its source."""
+    noise = r"^\[ONNXRuntimeError\] : \d+ : \w+ : |(?:Exception from|Check '.*?' failed at) src/\S+ ?"
+    return re.sub(noise, "", " ".join(str(error).split()))

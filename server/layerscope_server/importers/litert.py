@@ -1,0 +1,196 @@
+"""The operator profile of LiteRT's (TensorFlow Lite's) `benchmark_model`: as text, pasted text or CSV."""
+
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import PurePath
+from typing import NamedTuple
+
+from layerscope_protocol.averages import LayerAverages, NetworkAverages
+from layerscope_server.errors import InputError
+from layerscope_server.importers.conversion import ProfileText
+from layerscope_server.importers.reading import MICROSECOND, cells, nanoseconds, number
+from layerscope_server.importers.sheets import Row, Sheet, Sheets
+from layerscope_server.text import duration, plural
+
+_LOADING, _RUNS = "Profiling Info for Benchmark Initialization", "Operator-wise Profiling Info for Regular Benchmark"
+_HEADER = re.compile(r'(?:\[node type\]|node type)"?\s{0,40}([,;]?)\s{0,40}"?\[?(?:start|first)\b')
+OPENING = re.compile(rf'{_LOADING}|{_RUNS}|(?<!=)={{3,40}} Run Order ={{3}}|"?{_HEADER.pattern}')
+MARKS = "Profiling Info for", "Run Order", "node type"
+REMARKS = re.compile(r"Graph: \[([^\n]{1,500})\]|Inference timings in us: Init: (\d+)[^\n]{0,200}\(avg\): ([\d.e+]+)")
+
+_TITLE = re.compile(r"=== (Run Order|Top by|Summary by)")
+_PART = re.compile(r"(Primary graph|Subgraph) \(.*profile:|Delegate internal:")
+_FOOTER = re.compile(r"Timings \(microseconds\): (count=.*)")
+_FIELD = re.compile(r"([a-z]{3,5})=(\d+(?:[.,]\d+)?(?:e\+\d+)?)")
+_CONTROL_FLOW = re.compile(r"(?:STABLEHLO_)?(?:WHILE|IF|CASE|CALL_ONCE|COMPOSITE)\b")
+_DELEGATE = re.compile(r"(?:TfLite)?(\w{0,40}?)Delegate\w*|DELEGATE")
+_INSIDE = "DelegateOpInvoke"
+_ROUNDING_NS, _ROUNDING_SHARE = 500, 0.00001  # of a time and of a percentage with three decimals
+
+
+class _Node(NamedTuple):
+    type: str
+    call_ns: int
+    share: float
+    calls: int
+    """In a run, rounded down."""
+    name: str
+
+
+@dataclass(slots=True)
+class _Table:
+    """Of the primary graph, a subgraph, or what the delegates did inside."""
+
+    part: str
+    nodes: list[_Node] = field(default_factory=list)
+    footer: dict[str, float] = field(default_factory=dict)
+    closed: bool = False
+
+
+@dataclass(slots=True)
+class _Benchmark:
+    tables: list[_Table] = field(default_factory=list)
+    remarks: list[tuple[str, str, str]] = field(default_factory=list)
+
+
+def read(source: ProfileText) -> Sheets:
+    """Each benchmark in a log is a network."""
+    benchmarks = _scan([*source.remarks, *"".join(source.chunks).split("\n")], source)
+    sheets = [_sheet(each) for each in benchmarks if any(table.nodes for table in each.tables)]
+    if not sheets:
+        raise InputError(f"{source.name} has no operator's time: it ends before the table of the regular runs")
+    return Sheets(software="LiteRT profile", networks=sheets)
+
+
+def _scan(lines: list[str], source: ProfileText) -> list[_Benchmark]:
+    """Only a `Run Order` table has every node. The others repeat some."""
+    benchmarks, remarks = [_Benchmark()], list[tuple[str, str, str]]()
+    is_loading, title, part, separator, before = False, "Run Order", "", None, 0
+    for at, line in enumerate(lines):
+        line, tables = line.strip().removeprefix("INFO:").strip(), benchmarks[-1].tables
+        if "%" in line and separator is not None and (found := _split(line, separator, before)):
+            try:
+                tables[-1].nodes += [_node(found, separator)] if at + 1 < len(lines) or _has_its_end(line) else []
+            except ValueError as error:
+                where = source.lines_before + at + 1 - len(source.remarks)
+                raise InputError(f"cannot read line {where:,} of {source.name}: {error}") from None
+        elif _LOADING in line or _RUNS in line:
+            is_loading, title, part, separator = _LOADING in line, "Run Order", "", None
+            benchmarks += [_Benchmark()] * bool(tables)
+        elif heading := _TITLE.search(line):
+            title, separator = heading[1], None
+            for table in tables[-1:]:
+                table.closed = True
+        elif header := _HEADER.search(line):
+            if title == "Run Order" and not is_loading:
+                benchmarks += [_Benchmark()] * bool(tables and part in ("", "Primary graph"))
+                benchmarks[-1].tables.append(_Table(part))
+                benchmarks[-1].remarks += remarks
+                separator, before, remarks = header[1], 2 + ("start" in line), []
+        elif named := _PART.match(line.lstrip('"')):
+            part = named[1] or _INSIDE
+        elif (footer := _FOOTER.search(line)) and tables and not is_loading and at + 1 < len(lines):
+            tables[-1].footer = {key: number(value) for key, value in _FIELD.findall(footer[1][:300])}
+            tables[-1].closed, separator = True, None
+        else:
+            remarks += REMARKS.findall(line)
+    return benchmarks
+
+
+def _has_its_end(line: str) -> bool:
+    """Of a last line with no line's end. Even so, its index may lack a digit."""
+    return line.rpartition(":")[2].isdecimal()
+
+
+def _split(line: str, separator: str, before: int) -> list[str] | None:
+    """Its type, mean, share, calls and name. Types and names hold separators, so it goes by the two percentages."""
+    words = cells(line, separator) if separator else line.split()
+    is_share = [word.strip().endswith("%") and word.strip()[0].isdigit() for word in words]
+    at = next((at for at in range(before + 1, len(words) - 4) if is_share[at] and is_share[at + 1]), None)
+    if at is None:
+        return None
+    join = (separator or " ").join
+    return [join(words[: at - before]), words[at - 1], words[at], words[at + 3], join(words[at + 4 :])]
+
+
+def _node(fields: list[str], separator: str) -> _Node:
+    """In CSV, a name's commas have become tabs. A spreadsheet has taken those of a type for separators."""
+    type_, mean, share, calls, name = (each.strip() for each in fields)
+    type_ = type_.replace(separator, ",") if separator else type_
+    return _Node(type_, nanoseconds(mean), number(share) / 100, int(number(calls)), name.replace("\t", ","))
+
+
+def _sheet(benchmark: _Benchmark) -> Sheet:
+    first, *others = tables = [table for table in benchmark.tables if table.nodes]
+    count, notes = int(first.footer.get("count", 0)), []
+    rows = _rows(first, 1)
+    for part, is_host in ("Subgraph", _CONTROL_FLOW.match), (_INSIDE, _DELEGATE.fullmatch):
+        inside = [
+            row
+            for table in others
+            if (table.part == _INSIDE) == (part == _INSIDE)
+            for row in _rows(table, table.footer.get("count", count) / count if count else 1)
+        ]
+        # A loop inside a loop has its time in a further subgraph.
+        rows = _nested(rows, [row for row in rows if is_host(row.op)], [x for x in inside if not is_host(x.op)])
+    if not tables[-1].closed:
+        notes.append(f"The table may be cut off: nothing follows its {plural(len(tables[-1].nodes), 'row')}.")
+    elif not count:
+        notes.append("The file ends before the line that says how many runs there were.")
+    least, most = (first.footer.get(key, first.footer.get("curr")) for key in ("min", "max"))
+    limits = [None if each is None else round(each * MICROSECOND) for each in (least, most)]
+    over, name = NetworkAverages(count or None, None, limits[0], limits[1], partial=not first.closed), ""
+    for graph, load_us, mean_us in benchmark.remarks:
+        name = PurePath(graph).stem or name
+        if re.fullmatch(r"\d{1,12}(\.\d+)?(e\+0\d)?", mean_us) and len(load_us) < 13:
+            over = over._replace(load_ns=nanoseconds(load_us, MICROSECOND))
+            notes.append(f"benchmark_model gives a mean of {duration(float(mean_us) * 1e3)} for a whole inference.")
+    return Sheet(name=name, rows=rows, over=over, notes=notes, facts={"runtime": "LiteRT"})
+
+
+def _rows(table: _Table, rate: float) -> list[Row]:
+    """`rate` is the share of the inferences in which this table's graph ran."""
+    surest = max(table.nodes, key=lambda node: (node.calls == 1, node.share))
+    whole_ns = table.footer.get("avg", table.footer.get("curr", 0)) * MICROSECOND
+    whole_ns = whole_ns or (surest.call_ns * surest.calls / surest.share if surest.share else 0)
+    rows = []
+    for node in table.nodes:
+        mean_ns, calls, by_share = float(node.call_ns * node.calls), float(node.calls), node.share * whole_ns
+        # The calls are rounded down, so for a node that runs only sometimes, just its percentage is right.
+        if whole_ns and abs(by_share - mean_ns) > _ROUNDING_NS * node.calls + 10 * _ROUNDING_SHARE * whole_ns:
+            mean_ns, calls = by_share, max(by_share / node.call_ns if node.call_ns else 0, node.calls)
+        elif whole_ns and _ROUNDING_SHARE * whole_ns < _ROUNDING_NS * (node.calls - 1):
+            mean_ns = by_share  # which then has the more digits
+        rows.append(row := _named(node))
+        row.times = LayerAverages(round(mean_ns * rate), round(calls * rate, 6) or 1)
+    return rows
+
+
+def _named(node: _Node) -> Row:
+    """A name is a node's outputs and its index, as in `[a/b;a/c, d]:7`, or `Delegate/`, a kernel and an index."""
+    if node.name.startswith("Delegate/"):
+        kernel = node.name.removeprefix("Delegate/")
+        op = kernel.rpartition(":")[0] if node.type == _INSIDE else node.type
+        return Row(node.name, op.partition(" (")[0], "delegate", path=kernel.replace("/", " ").replace(".", " "))
+    delegate = _DELEGATE.fullmatch(node.type)
+    output = re.split(r"[;,\]]", node.name.removeprefix("["), maxsplit=1)[0]
+    index = node.name.rpartition(":")[2]
+    path = output if "/" in output else f"{output.replace('.', '_')}:{index}"
+    return Row(node.name, node.type, (delegate[1] or "delegate") if delegate else "cpu", path=path)
+
+
+def _nested(rows: list[Row], hosts: list[Row], inside: list[Row]) -> list[Row]:
+    """The file does not say which of several hosts ran what, so those become one layer."""
+    if not hosts or not inside:
+        return rows + inside
+    host, *others = hosts
+    if others:
+        times = [each.times for each in hosts if each.times]
+        host.name = host.path = f"{plural(len(hosts), 'node')} ({', '.join(dict.fromkeys(x.op for x in hosts))})"
+        host.times = LayerAverages(sum(each.mean_ns for each in times), sum(each.calls for each in times))
+    gone = set(map(id, others))
+    moved = {at: new for new, at in enumerate(at for at, row in enumerate(rows) if id(row) not in gone)}
+    kept = [row for row in rows if id(row) not in gone]
+    place = next(at for at, row in enumerate(kept) if row is host)
+    kept = [row if row.parent is None else replace(row, parent=moved[row.parent]) for row in kept]
+    return kept + [replace(row, parent=place) for row in inside]
