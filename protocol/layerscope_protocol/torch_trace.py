@@ -18,6 +18,7 @@ DEEPEST = 1000
 MOST_PLACES = 100_000
 NO_LAUNCH = "(no launch)"
 
+_NEVER = 1 << 64
 _LONGEST_HOLDER = 200
 _STEP = re.compile(r"ProfilerStep#\d+")
 _UNCOUNTED = re.compile(r"profiler::_record_function_(enter(_new)?|exit)|aten::(is_leaf|output_nr|_version)")
@@ -64,14 +65,15 @@ def nest(starts: Sequence[int], ends: Sequence[int]) -> "array[int]":
 
     Times are rounded, and come from several clocks, so an event need only lie mostly inside its parent.
     """
-    parents, around, limit = array("i"), list[int](), 0
+    parents = array("i", bytes(4 * len(starts)))
+    parent, limit, around = NONE, _NEVER, list[tuple[int, int]]()
     for event, (start, end) in enumerate(zip(starts, ends, strict=True)):
-        while around and (start >= limit or end - limit > limit - start or len(around) > DEEPEST):
-            around.pop()
-            limit = ends[around[-1]] if around else 0
-        parents.append(around[-1] if around else NONE)
-        around.append(event)
-        limit = end
+        while start >= limit or (end > limit and end - limit > limit - start):
+            parent, limit = around.pop()
+        parents[event] = parent
+        if len(around) < DEEPEST:
+            around.append((parent, limit))
+            parent, limit = event, end
     return parents
 
 

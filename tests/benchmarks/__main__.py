@@ -14,6 +14,7 @@ ALL = (
     "summaries",
     "definitions",
     "fleet",
+    "traces",
 )
 
 for name in sys.argv[1:2] or ALL:

@@ -41,14 +41,14 @@ class TraceProcessor:
         error = _PROTOS.TraceProcessorRpc.FromString(self._rpc._read_payload()).append_result.error
         assert not error, error
 
-    def load(self, trace):
-        """In place of the one before. It must import with no error and no loss."""
+    def load(self, trace, faultless=True):
+        """In place of the one before. If `faultless`, it must import with no error and no loss."""
         self._call("TPM_RESET_TRACE_PROCESSOR")
         for start in range(0, len(trace), _CHUNK):
             self._call("TPM_APPEND_TRACE_DATA", append_trace_data=trace[start : start + _CHUNK])
         self._call("TPM_FINALIZE_TRACE_DATA")
         faults = self.rows("SELECT name, value FROM stats WHERE severity != 'info' AND value > 0")
-        assert not faults, faults
+        assert not (faults and faultless), faults
 
     def rows(self, sql):
         result = self._rpc.execute_query(sql)

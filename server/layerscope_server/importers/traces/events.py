@@ -74,7 +74,7 @@ def durations(events: Sequence[Event]) -> Array:
 
 
 def _nanoseconds(microseconds: list[float | None]) -> Array:
-    values = np.array(microseconds, np.float64)
+    values = np.array(microseconds, np.float64)  # None becomes NaN
     usable = np.abs(values) < _LATEST_US
     fraction, whole = np.modf(np.where(usable, values, 0))
     return np.where(usable, whole.astype(np.int64) * 1000 + np.rint(fraction * 1000).astype(np.int64), UNUSABLE)

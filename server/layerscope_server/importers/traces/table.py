@@ -11,12 +11,13 @@ import msgspec
 import numpy as np
 from msgspec import Raw
 
-from layerscope_protocol.torch_trace import MODULE_PREFIX, PYTHON
+from layerscope_protocol.torch_trace import MODULE_PREFIX, PYTHON, Kind, Role
 from layerscope_server.importers.traces.events import NO_ARGUMENTS, UNUSABLE, Array, Batch, Event, Id, durations
 
 MOST_NAMES, MOST_NAME_TEXT = 200_000, 20_000_000
 MOST_WITH_ARGUMENTS, _LONGEST_ARGUMENTS = 100_000, 2048
 _MOST_INPUTS = 200_000
+_SAMPLE = 32  # of a batch's operators, to see whether the trace has shapes
 _NOTHING = Raw(b"")
 _BEGINS, _ENDS = ("B", "b", "S"), ("E", "e", "F")
 _POINTS = "C", "i", "I", "n"
@@ -33,6 +34,14 @@ class _Arguments(msgspec.Struct, gc=False):
 
 
 _decode_arguments = msgspec.json.Decoder(list[_Arguments]).decode
+
+
+def _arguments_of(events: list[Event], rows: Array) -> list[_Arguments]:
+    """None at all if one is no object, as another program's need not be."""
+    try:
+        return _decode_arguments(b"[%b]" % b",".join([events[row].args for row in rows.tolist()]))
+    except msgspec.MsgspecError:
+        return []
 
 
 def _numbering() -> defaultdict[Any, int]:
@@ -57,7 +66,7 @@ class Table:
         self._columns = {name: array("i") for name in ("kind", "track", "inputs")}
         self._columns |= {name: array("q") for name in ("start", "end", "correlation")}
         self._open: dict[tuple[Any, ...], list[int]] = {}
-        self._name_text = 0
+        self._roles, self._name_text = array("b"), 0
 
     def __len__(self) -> int:
         return len(self._columns["kind"])
@@ -68,44 +77,48 @@ class Table:
         return np.frombuffer(column, column.typecode)
 
     def add(self, batch: Batch) -> None:
-        known = len(self.kinds)
-        complete = [event for event in batch.events if event.ph == "X"]
+        # With stacks, most events are calls of Python functions.
+        complete = [
+            event
+            for event in batch.events
+            if event.ph == "X" and (event.cat != PYTHON or (event.name or "").startswith(MODULE_PREFIX))
+        ]
         if len(complete) < len(batch.events):
             self._add_others(batch, [event for event in batch.events if event.ph not in "Xsf"])
-        # With stacks, most events are calls of Python functions.
-        complete = [each for each in complete if each.cat != PYTHON or (each.name or "").startswith(MODULE_PREFIX)]
         starts, lengths = batch.starts(complete), durations(complete)
-        ends = np.where((starts == UNUSABLE) | (lengths < 0), UNUSABLE, starts + lengths)
-        tracks = self.tracks
-        self._add_rows(batch, complete, [tracks[event.pid, event.tid] for event in complete], starts, ends)
-        new = itertools.islice(reversed(self.kinds), len(self.kinds) - known)
-        self._name_text += sum(len(name or "") + len(category or "") for category, name in new)
-        if len(self.kinds) > MOST_NAMES or self._name_text > MOST_NAME_TEXT:
-            raise ValueError(f"there are more than {MOST_NAMES:,} names, or {MOST_NAME_TEXT:,} characters of them")
+        self._add_rows(complete, starts, np.where((starts == UNUSABLE) | (lengths < 0), UNUSABLE, starts + lengths))
 
-    def _add_rows(self, batch: Batch, events: list[Event], tracks: list[int], starts: Array, ends: Array) -> None:
-        kinds, columns = self.kinds, self._columns
-        columns["kind"].fromlist([kinds[event.cat, event.name] for event in events])
-        columns["track"].fromlist(tracks)
-        columns["start"].frombytes(starts.tobytes())
-        columns["end"].frombytes(ends.tobytes())
+    def _add_rows(self, events: list[Event], starts: Array, ends: Array, tracks: list[int] | None = None) -> None:
+        if not events:
+            return
+        sorts = _numbering()
+        sort = np.array([sorts[event.cat, event.name, event.pid, event.tid] for event in events], np.int32)
+        kind = np.array([self._kind_of(key[:2]) for key in sorts], np.int32)[sort]
+        track = np.array(tracks, np.int32) if tracks else np.array([self.tracks[x[2:]] for x in sorts], np.int32)[sort]
         for event in events[: MOST_WITH_ARGUMENTS - len(self.arguments)]:
             self.arguments.append(bytes(event.args if len(event.args) <= _LONGEST_ARGUMENTS else NO_ARGUMENTS))
-        has_launches, has_inputs = b'"correlation"' in batch.data, b'"Input Dims"' in batch.data
-        has_inputs &= len(self.inputs) < _MOST_INPUTS
-        correlations = inputs = [0] * len(events)
-        # Another program may mean something else by these keys, and its arguments need not be an object.
-        with contextlib.suppress(msgspec.MsgspecError):
-            if has_launches or has_inputs:
-                arguments = _decode_arguments(b"[%b]" % b",".join([event.args for event in events]))
-            if has_launches:
-                given = [each.correlation for each in arguments]
-                correlations = [each if type(each) is int and 0 < each < 1 << 63 else 0 for each in given]
-            if has_inputs:
-                known = self.inputs
-                inputs = [known[bytes(x.dimensions), bytes(x.types), bytes(x.values)] for x in arguments]
-        columns["correlation"].fromlist(correlations)
-        columns["inputs"].fromlist(inputs)
+        role = np.frombuffer(self._roles, np.int8)[kind]
+        correlation, inputs = np.zeros(len(events), np.int64), np.zeros(len(events), np.int32)
+        rows = np.flatnonzero(role >= Role.CALL)
+        if given := [each.correlation for each in _arguments_of(events, rows)]:
+            correlation[rows] = [each if type(each) is int and 0 < each < 1 << 63 else 0 for each in given]
+        rows, known = np.flatnonzero(role == Role.OPERATOR), self.inputs
+        has_inputs = len(known) > 1 or any(each.dimensions for each in _arguments_of(events, rows[:_SAMPLE]))
+        if has_inputs and len(known) < _MOST_INPUTS and (arguments := _arguments_of(events, rows)):
+            inputs[rows] = [known[bytes(x.dimensions), bytes(x.types), bytes(x.values)] for x in arguments]
+        for column, values in zip(
+            self._columns.values(), (kind, track, inputs, starts, ends, correlation), strict=True
+        ):
+            column.frombytes(values.tobytes())
+
+    def _kind_of(self, key: tuple[str | None, str | None]) -> int:
+        if (kind := self.kinds[key]) == len(self._roles):
+            category, name = key
+            self._roles.append(Kind.of(category, name or "").role)
+            self._name_text += len(name or "") + len(category or "")
+            if len(self.kinds) > MOST_NAMES or self._name_text > MOST_NAME_TEXT:
+                raise ValueError(f"there are more than {MOST_NAMES:,} names, or {MOST_NAME_TEXT:,} characters of them")
+        return kind
 
     def _add_others(self, batch: Batch, events: list[Event]) -> None:
         self.points += sum(event.ph in _POINTS for event in events)
@@ -130,7 +143,7 @@ class Table:
                     del self._open[key]
             else:
                 self.stray_ends += 1
-        self._add_rows(batch, begun, tracks, np.array(starts, np.int64), np.full(len(begun), UNUSABLE))
+        self._add_rows(begun, np.array(starts, np.int64), np.full(len(begun), UNUSABLE), tracks)
         for row, time in ended:
             if UNUSABLE < self._columns["start"][row] <= time:
                 self._columns["end"][row] = time
