@@ -32,8 +32,8 @@ _recording = threading.Lock()
 class Run:
     """What `profile` gives. Once its block has ended, print it, or leave it as the value of a notebook's cell."""
 
-    def __init__(self, path: str | os.PathLike[str] | None) -> None:
-        self._is_temporary = path is None
+    def __init__(self, path: str | os.PathLike[str] | None, operators: bool | None = None) -> None:
+        self._is_temporary, self._operators = path is None, operators
         if path is None:
             folder = tempfile.mkdtemp(prefix="layerscope-")
             weakref.finalize(self, _remove, folder, os.getpid())
@@ -50,7 +50,7 @@ class Run:
             undo.callback(_recording.release)
             client = connect(self.path, on_full="block")
             undo.callback(client.close, float("inf"))
-            _instrument(client, undo)
+            _instrument(client, undo, self._operators)
             self._undo, self._has_ended = undo.pop_all(), False
         return self
 
@@ -92,19 +92,21 @@ class Run:
         return done.stdout
 
 
-def profile(path: str | os.PathLike[str] | None = None) -> Run:
+def profile(path: str | os.PathLike[str] | None = None, *, operators: bool | None = None) -> Run:
     """Record the PyTorch models and ONNX Runtime sessions that run in a `with` block. It needs no collector.
 
-    The recording is kept at `path`, or else in a temporary file for as long as the `Run` lives.
+    The recording is kept at `path`, or else in a temporary file for as long as the `Run` lives. `operators` is as
+    for `layerscope.torch.instrument`.
     """
-    return Run(path)
+    return Run(path, operators)
 
 
-def _instrument(client: Client, undo: contextlib.ExitStack) -> None:
+def _instrument(client: Client, undo: contextlib.ExitStack, operators: bool | None) -> None:
     """Each runtime now if it has been imported, and otherwise as soon as it is."""
 
     def torch(_: object) -> None:
-        undo_late.callback(importlib.import_module("layerscope.torch._automatic").Automatic(lambda: client).stop)
+        automatic = importlib.import_module("layerscope.torch._automatic").Automatic
+        undo_late.callback(automatic(lambda: client, operators).stop)
 
     def onnxruntime(_: object) -> None:
         undo_late.callback(importlib.import_module("layerscope.onnxruntime._automatic").Automatic(client).stop)

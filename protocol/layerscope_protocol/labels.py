@@ -84,6 +84,9 @@ def _character(found: re.Match[str]) -> str:
 
 OWN_WORK = "layerscope: "
 """Starts the name of a span in which the client itself holds the program up."""
+READING_OPERATORS = f"{OWN_WORK}reading operators"
+WITH_OPERATORS = " (operators)"
+"""Ends the name of the network that has some inferences of another, with the operators in their modules."""
 NODES_AWAITED = (
     "ONNX Runtime's node times have not come. A session sends them after its first runs, or at a normal exit; "
     "LAYERSCOPE_PROFILE_RUNS=N sends them after N."

@@ -152,3 +152,12 @@ def layer_name(kind: Kind, holder: str) -> str:
     """One operator runs in many places, so its name goes on from `holder`, which is that of the layer around it."""
     goes_on = holder and kind.role in (Role.OPERATOR, Role.CALL) and len(holder) < _LONGEST_HOLDER
     return f"{holder}/{kind.name}" if goes_on else kind.name
+
+
+def device_named(kinds: Iterable[Kind]) -> str:
+    """The kernels' backend. ROCm's events have the categories of CUDA's, and only its calls tell."""
+    calls = [kind.name for kind in kinds if kind.role == Role.CALL]
+    for prefix, name in ("hip", "rocm"), ("cu", "cuda"):
+        if any(call.startswith(prefix) for call in calls):
+            return name
+    return "gpu"

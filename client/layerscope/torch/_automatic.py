@@ -25,12 +25,12 @@ _warnings = Warnings()
 class Automatic:
     """It is at work from when it is made until `stop`. One that was at work before has to wait for that."""
 
-    def __init__(self, client: Callable[[], Client] = shared_client) -> None:
+    def __init__(self, client: Callable[[], Client] = shared_client, operators: bool | None = None) -> None:
         # Now, not in the first call: an import under `torch.profiler`, with stacks on, corrupts that profile.
         import layerscope._sending.sender
         import layerscope._sending.tls  # noqa: F401
 
-        self.client = client
+        self.client, self._operators = client, operators
         self._made: list[Instrumentation] = []
         self._namesakes = Counter[str]()
         self._vacant: dict[str, list[Instrumentation]] = {}
@@ -72,7 +72,7 @@ class Automatic:
         self._namesakes[name] += 1
         if self._namesakes[name] > 1:
             name = f"{name} #{self._namesakes[name]}"
-        instrumentation = instrument(model, name=name, client=self.client())
+        instrumentation = instrument(model, name=name, operators=self._operators, client=self.client())
         instrumentation._when_vacant = vacant.append
         self._made.append(instrumentation)
         if len(self._made) == _MOST_NETWORKS:

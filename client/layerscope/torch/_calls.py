@@ -26,6 +26,7 @@ from layerscope.torch._internals import (
     swap_compiler_callback,
 )
 from layerscope.torch._learning import Learning
+from layerscope.torch._operators import Window
 from layerscope.torch._origin import origin_of
 from layerscope.torch._requests import Requests
 from layerscope.torch._tree import (
@@ -78,9 +79,16 @@ class Instrumentation:
     """What `instrument` gives. As a context manager, it is removed at the end of the block."""
 
     def __init__(
-        self, model: Any, name: str | None, depth: int | None, client: Client, connections: bool, costs: bool = False
+        self,
+        model: Any,
+        name: str | None,
+        depth: int | None,
+        client: Client,
+        connections: bool,
+        costs: bool = False,
+        operators: bool = False,
     ) -> None:
-        self._client = client
+        self._client, self._wants_operators = client, operators
         self._name, self._depth = type_name(model) if name is None else name, depth
         self._wanted = {"connections": connections, "costs": costs and not client._queue.closed}
         self._when_vacant: Callable[[Instrumentation], None] = Instrumentation.remove
@@ -94,6 +102,7 @@ class Instrumentation:
         self._by_path: dict[str, ModuleLayer] = {}
         self._learning = Learning(self._network, **self._wanted)
         self._watcher = self._learning.watcher
+        self._window = Window(self._client, self._network, self._by_path, wanted=self._wants_operators)
 
     def _declare(self, model: Any) -> None:
         self._members = declare(model, self._network, self._depth, self._by_path)
@@ -139,6 +148,7 @@ class Instrumentation:
                 if self._changes <= _MOST_CHANGES and any(each.seen for each in self._by_path.values()):
                     self._network._note(_CHANGED)
                     self._network.unload()
+                    self._window.close()
                     self._load(f"{self._name} (changed)")
                 elif self._changes <= _MOST_CHANGES:  # It has yet to run, so this is the model that the network is of.
                     self._network._forget_origin()
@@ -168,6 +178,7 @@ class Instrumentation:
         self._members.clear()
         self._encoders.clear()
         self._network.unload()
+        self._window.close()
         _step_down_if_idle()
 
     def __enter__(self) -> "Instrumentation":
@@ -194,8 +205,10 @@ class Instrumentation:
         work = call.work if call else None
         circumstances = self._circumstances
         recompiled_ns = circumstances.before(key, module)
-        with self._learning.around(member, self._members, work) as gained:
+        with self._window.around(member) as profiled, self._learning.around(member, self._members, work) as gained:
             with self._network.inference(attributes=work) as inference:
+                if profiled:
+                    profiled.inside(inference)
                 outputs = self._call(member, module, arguments, keywords)
             further: dict[str, Any] = {}
             with contextlib.suppress(Exception):
@@ -215,7 +228,7 @@ class Instrumentation:
         if is_watched := watcher.thread == threading.get_ident():
             watcher.enter(member, [*arguments, *keywords.values()])
         try:
-            with member.run():
+            with self._window.run(member):
                 outputs = _original(module, *arguments, **keywords)
         finally:
             if is_watched:
@@ -234,6 +247,7 @@ def instrument(
     depth: int | None = None,
     connections: bool | None = None,
     costs: bool | None = None,
+    operators: bool | None = None,
     client: Client | None = None,
 ) -> Instrumentation:
     """Record each call of `model` as an inference, and each call of a module in it as an execution of a layer.
@@ -241,7 +255,8 @@ def instrument(
     `depth` is how many levels below the model get layers. `connections` is whether to find what feeds each, in the
     first call. It defaults to `LAYERSCOPE_CONNECTIONS`, or else to true. `costs` is whether to count each one's
     operations and bytes, in a few calls. It defaults to `LAYERSCOPE_COSTS`, or else to true.
-    `client` defaults to one that the process shares.
+    `operators` is whether to show the operators in each, for a few inferences. It defaults to `LAYERSCOPE_OPERATORS`,
+    or else to false. `client` defaults to one that the process shares.
     """
     if not isinstance(model, _Module):
         raise TypeError(f"instrument takes a torch.nn.Module, not {type(model).__name__}")
@@ -254,7 +269,8 @@ def instrument(
     if not is_supported():
         (idle := Instrumentation(model, name, 0, connect(enabled=False), False)).remove()
         return idle
-    instrumentation = Instrumentation(model, name, depth, client or shared_client(), follows, counts)
+    looks_inside = bool(wants("operators") if operators is None else operators)
+    instrumentation = Instrumentation(model, name, depth, client or shared_client(), follows, counts, looks_inside)
     _stand_in()
     requests.watch_generate(type(uncompiled(model)))
     requests.watch_pipelines()
@@ -312,7 +328,7 @@ def _call(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
             return _original(self, *arguments, **keywords)
     running = _running.get()
     member = running._members.get(id(self)) if running is not None else None
-    if running is not None and member is not None and member.seen and running._watcher.thread is None:
+    if running and member and member.seen and running._watcher.thread is None and running._window.profiled is None:
         with member.run():
             # All that PyTorch's own `__call__` does, without the cost of its frame.
             if _only_forwards and self._compiled_call_impl is None:

@@ -22,11 +22,13 @@ if TYPE_CHECKING:
 @click.command("record", context_settings={"allow_interspersed_args": False})
 @click.argument("program", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
 @click.option("--auto", is_flag=True, help="Instrument a Python program's PyTorch models and ONNX Runtime sessions.")
+@click.option("--operators", is_flag=True, help="Show the operators inside PyTorch's modules, for a few inferences.")
 @report_options
 @collector_options("a free port on 127.0.0.1")
 def command(
     program: Sequence[str],
     auto: bool,
+    operators: bool,
     format_: str,
     output: Path | None,
     flags: Flags,
@@ -48,6 +50,7 @@ def command(
 
     check_output(output)
     environment = auto_environment() if auto else {}
+    environment |= {"LAYERSCOPE_OPERATORS": "1"} if operators else {}
     with logging_to_stderr():
         settings = Settings(store, Admission(counter_period_us=counter_period * 1000))
         outcome = record(program, listen, settings, armnn=armnn, environment=environment)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from layerscope_protocol.attributes import Key, Phase
-from layerscope_protocol.labels import ARMNN_INFO, NODES_AWAITED, OWN_WORK
+from layerscope_protocol.labels import ARMNN_INFO, NODES_AWAITED, OWN_WORK, READING_OPERATORS
 from layerscope_server.query import averages, caveats
 from layerscope_server.query.caveats import Loss
 from layerscope_server.query.durations import Times
@@ -69,9 +69,13 @@ def build_report(
         report.notes.append("Steps are missing, so too few tokens are counted, and too much time outside the model.")
     own_ns = sum(span.total_ns for span in report.spans if span.name.startswith(OWN_WORK))
     if own_ns and (generation or report.requests):
+        for_operators = any(span.name == READING_OPERATORS for span in report.spans)
+        what, remedy = (
+            ("operators", "") if for_operators else ("node times", " LAYERSCOPE_PROFILE_RUNS=0 does without.")
+        )
         report.notes.append(
-            f"layerscope itself held requests up for {duration(own_ns)}, to get node times. That counts as time "
-            "outside the model. LAYERSCOPE_PROFILE_RUNS=0 does without."
+            f"layerscope itself held requests up for {duration(own_ns)}, to get {what}. That counts as time "
+            f"outside the model.{remedy}"
         )
     report.notes += [*served.notes(), *counting_notes(whole)]
     return report

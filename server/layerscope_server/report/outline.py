@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 
 from layerscope_protocol.attributes import GENERATE, REQUEST, Key
-from layerscope_protocol.labels import OWN_WORK
+from layerscope_protocol.labels import OWN_WORK, WITH_OPERATORS
 from layerscope_server.query.conditions import Piece
 from layerscope_server.query.definitions import titles
 from layerscope_server.query.durations import Times
@@ -128,6 +128,8 @@ def _next_command(report: Report, asked: Sequence[str]) -> list[str]:
     """Into the slowest block of a large model, or else after the slow inferences, or else to the viewer."""
     if not (network := max(report.networks, key=lambda network: network.inferences.total_ns, default=None)):
         return ["view", *asked]
+    if report.networks[1:] and (windows := [x.name for x in report.networks if x.name.endswith(WITH_OPERATORS)]):
+        return ["report", *asked, "--network", windows[0]]
     if len(network.tree) > HEIGHT // 2 and not network.other.other_layers_ns and report.by == "layer":
         holders = [branch for branch, after in itertools.pairwise(network.tree) if after.depth > branch.depth]
         whole_ns = sum(branch.total_ns for branch in network.tree if not branch.depth)

@@ -6,7 +6,17 @@ from collections.abc import Iterator
 import numpy as np
 
 from layerscope_protocol.span_records import EXECUTION, INFERENCE
-from layerscope_protocol.torch_trace import GPU_BUSY, GPU_IDLE, NONE, PYTHON, Kind, Placing, Role, layer_name
+from layerscope_protocol.torch_trace import (
+    GPU_BUSY,
+    GPU_IDLE,
+    NONE,
+    PYTHON,
+    Kind,
+    Placing,
+    Role,
+    device_named,
+    layer_name,
+)
 from layerscope_server.errors import InputError
 from layerscope_server.importers.conversion import Conversion
 from layerscope_server.importers.stream import StreamWriter
@@ -60,7 +70,7 @@ class _Trace:
         notes[:0] = self._idleness.notes(has_steps=_NO_STEPS not in notes)
         rows, placing = self._place(role, table.take("correlation"))
         self._places = placing.places
-        self._backend = _device_named([place.kind.name for place in self._places if place.kind.role == Role.CALL])
+        self._backend = device_named(self._kinds)
         self._forest, rows = self._grow(rows, placing, table.thread_numbers())
         kind, inputs = self._kind[rows], table.take("inputs")[rows]
         del self._kind, self._track, self._start, self._end, placing, rows
@@ -175,11 +185,3 @@ def _operator(kind: Kind) -> str:
     if kind.role == Role.MODULE:
         return _INSTANCE.sub("", kind.name)
     return "" if kind.role == Role.KERNEL else kind.name
-
-
-def _device_named(calls: list[str]) -> str:
-    """ROCm's events have the categories of CUDA's."""
-    for prefix, name in ("hip", "rocm"), ("cu", "cuda"):
-        if any(call.startswith(prefix) for call in calls):
-            return name
-    return "gpu"
