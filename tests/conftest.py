@@ -18,6 +18,12 @@ def store(tmp_path):
     return store
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _no_calibration(tmp_path_factory):
+    """For the fixtures that several tests share."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture(autouse=True)
 def _own_environment(tmp_path, monkeypatch):
     monkeypatch.setenv("LAYERSCOPE_STORE", str(tmp_path / "default store"))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
+from layerscope_protocol.attributes import Key
 from layerscope_server.query.conditions import Piece
 from layerscope_server.render.sections import BAR, Cell, Section
 from layerscope_server.render.showing import Showing
@@ -13,7 +14,7 @@ from layerscope_server.report.memory import size_of
 from layerscope_server.report.model import Breakdown, Network, Report
 from layerscope_server.text import amount, duration, plural, size
 
-_Row = TypeVar("_Row", Rate, Holding)
+_Row = TypeVar("_Row")
 _ROWS = 12  # of a table that shares no screen
 _NEAR = 0.6  # of the limit
 _WORTH_SAVING = 0.15  # of the time
@@ -31,23 +32,30 @@ _AT_THE_LIMIT = {
 }
 
 
-def efficiency_sections(network: Network, report: Report, showing: Showing) -> Iterator[Section]:
-    """A prefill and a decode step have little in common, so each phase has its own."""
-    key, splits = report.split, network.splits
+def parts_of(network: Network, key: str | None) -> list[tuple[str, Breakdown]]:
+    """Each with its title. A prefill and a decode step have little in common, so phases are always apart."""
+    splits = network.splits
     if not splits and network.generation:
-        key, splits = "phase", network.generation.phases
-    parts: list[tuple[str, Breakdown]] = [(f", {Piece(key or '', each.value, ())}", each) for each in splits]
-    told: set[str] = set()
-    for suffix, part in parts or [("", network)]:
-        section = Section(f"{network.name}{suffix}: efficiency")
-        if efficiency := part.efficiency:
-            section.lines = [*_work(part, efficiency), *(line for line in _limit(efficiency) if line not in told)]
-            told.update(section.lines)
-            section.lines += _verdict(efficiency)
-            _add_rates(section, efficiency, report.by, showing)
+        key, splits = Key.PHASE, network.generation.phases
+    return [(str(Piece(key or "", each.value, ())), each) for each in splits] or [("", network)]
+
+
+def efficiency_sections(network: Network, report: Report, showing: Showing) -> Iterator[Section]:
+    told: list[str] = []
+    for title, part in parts_of(network, report.split):
+        section = Section(f"{', '.join(filter(None, (network.name, title)))}: efficiency")
+        if part.efficiency:
+            work, limit, verdict = describe_efficiency(part, part.efficiency)
+            section.lines, told = [*work, *limit * (limit != told), *verdict], limit
+            _add_rates(section, part.efficiency, report.by, showing)
         else:
-            section.lines = [_why_unknown(part)]
+            section.lines = [why_unknown(part)]
         yield section
+
+
+def describe_efficiency(part: Breakdown, efficiency: Efficiency) -> tuple[list[str], list[str], list[str]]:
+    """What was done, what the machine could do, and what follows."""
+    return [*_work(part, efficiency)], [*_limit(efficiency)], [*_verdict(efficiency)]
 
 
 def _work(part: Breakdown, efficiency: Efficiency) -> Iterator[str]:
@@ -59,7 +67,7 @@ def _work(part: Breakdown, efficiency: Efficiency) -> Iterator[str]:
     else:
         moved = "" if total.bytes is None else f" and {size(total.bytes // count)}"
         yield f"{amount(total.flops / count, 'FLOP')}{moved} an inference, at {rates}"
-    estimates = "; those marked ~ are estimated from other inputs" * total.estimated
+    estimates = "; ~ marks an estimate" * total.estimated
     yield f"costs are known for {efficiency.coverage:.1%} of the time{estimates}"
 
 
@@ -84,7 +92,7 @@ def _verdict(efficiency: Efficiency) -> Iterator[str]:
     for first in efficiency.blocks[:1]:
         if first.bound and (first.saving_ns or 0) > _WORTH_SAVING * total.time_ns and saved >= 1 - _NEAR:
             is_near = _of_limit(first) >= _NEAR and first.bound in _AT_THE_LIMIT
-            text += f" The first row has most to gain. {(_AT_THE_LIMIT if is_near else _REMEDIES)[Bound(first.bound)]}"
+            text += f" {first.name} has most to gain. {(_AT_THE_LIMIT if is_near else _REMEDIES)[Bound(first.bound)]}"
     yield text
 
 
@@ -92,7 +100,7 @@ def _of_limit(rate: Rate) -> float:
     return (rate.limit_ns or 0) / max(rate.time_ns, 1)
 
 
-def _why_unknown(part: Breakdown) -> str:
+def why_unknown(part: Breakdown) -> str:
     if not any(layer.count for layer in part.layers):
         return "No layer was timed."
     if any(layer.flops is not None for layer in part.layers) and launches_only(x.backend or "" for x in part.layers):
@@ -118,12 +126,16 @@ def _add_rates(section: Section, efficiency: Efficiency, by: str, showing: Showi
     section.rows_for = _first_rows(efficiency.layers if by_layer else efficiency.blocks, row, rest, showing)
 
 
-def memory_section(network: Network, by: str, showing: Showing) -> Section:
-    section, memory = Section(f"{network.name}: memory"), network.memory
-    section.lines = [*_tensors(network, memory)] if memory else ["Nothing says what its layers hold."]
+def describe_memory(network: Network) -> list[str]:
+    lines = [*_tensors(network, network.memory)] if network.memory else ["Nothing says what its layers hold."]
     if process := network.process_memory:
         usual = f", and {size(process.p50_peak_bytes)} in the median inference" * (process.inferences > 1)
-        section.lines.append(f"process: at most {size(process.peak_bytes)} resident{usual}")
+        lines.append(f"process: at most {size(process.peak_bytes)} resident{usual}")
+    return lines
+
+
+def memory_section(network: Network, by: str, showing: Showing) -> Section:
+    section, memory = Section(f"{network.name}: memory", describe_memory(network)), network.memory
     if not memory:
         return section
 
@@ -154,7 +166,7 @@ def _tensors(network: Network, memory: Memory) -> Iterator[str]:
         yield f"activations: {size(total.activation_bytes)} made in a mean inference"
     if memory.peak_bytes:
         title = network.titles().get(memory.peak_layer or -1, "a layer that is not shown")
-        yield f"peak: {'an estimated ' * memory.peak_estimated}{size(memory.peak_bytes)} of those at once, in {title}"
+        yield f"peak: {'an estimated ' * memory.peak_estimated}{size(memory.peak_bytes)} of activations held at once, in {title}"
     if memory.cache_bytes:
         growth = memory.cache_bytes_per_token
         grows = f", growing by {size(growth)} a token for each sequence" if growth else ""

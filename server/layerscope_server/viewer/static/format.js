@@ -21,6 +21,12 @@ export const percent = (share) => `${(100 * share).toFixed(1)}%`;
 /** @param {number} value */
 export const amount = (value) => (Math.abs(value) >= 1000 ? count(value) : String(Number(value.toPrecision(3))));
 
+/** As in 8.21 GFLOP. @param {number} value @param {string} [unit] */
+export function scaled(value, unit = "") {
+  const power = Math.min(5, Math.max(0, Math.floor(Math.log10(value / 0.9995) / 3)));
+  return `${amount(value / 1000 ** power)} ${["", ..."kMGTP"][power]}${unit}`.trim();
+}
+
 /** Three significant digits. @param {number} ns */
 export function duration(ns) {
   const [size, unit] = UNITS.find(([size]) => ns >= 0.9995 * size) ?? UNITS[3];

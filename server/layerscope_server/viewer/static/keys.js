@@ -5,7 +5,7 @@ import { go, lasting, link } from "./route.js";
 import { dialog } from "./widgets.js";
 
 const KEYS = [
-  ["1 … 5", "The pages of a recording"],
+  ["1 … 6", "The pages of a recording"],
   ["r", "The list of recordings"],
   ["/", "Search or filter. Enter goes to the next match"],
   ["Esc", "End the search"],

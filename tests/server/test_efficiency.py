@@ -1,0 +1,151 @@
+"""Costs, limits and memory in a report, from recordings whose figures are known."""
+
+import csv
+import dataclasses
+import io
+import json
+
+import numpy as np
+import pytest
+
+import layerscope
+from layerscope_protocol.costs.cost import UNKNOWN, Cost
+from layerscope_server.query.cost_fitting import fit
+from layerscope_server.query.grouping import Grouping
+from layerscope_server.report.compute import build_report
+from tests import costed, planted, reports
+from tests.costed import MILLISECOND, PEAKS
+from tests.program import ROOT, run
+from tests.selections import selected
+
+
+def network_of(source, flops=100e9, bandwidth=10e9, **grouping):
+    stated = Grouping(peak_flops=(("float32", flops),) if flops else (), peak_bandwidth=bandwidth, **grouping)
+    with selected(source) as selection:
+        return dataclasses.asdict(build_report(selection, stated))["networks"][0]
+
+
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    return costed.mixed(tmp_path_factory.mktemp("costs") / "mixed.bin")
+
+
+def test_layers_have_their_sums_and_what_is_unknown_is_null(mixed):
+    report = reports.of(mixed, warmup=1)
+    assert reports.layers(report, "flops") == {"dense": 24e8, "add": 3e6, "tiny": 30, "=mystery": None}
+    assert reports.layers(report, "bytes") == {"dense": 12e6, "add": 3e7, "tiny": 3e4, "=mystery": None}
+    assert reports.layers(report, "parameters") == {"dense": 500, "add": None, "tiny": None, "=mystery": None}
+    assert reports.layers(reports.of([mixed, mixed]), "flops")["tiny"] == 80
+
+
+def test_blocks_are_ranked_by_their_saving_and_each_has_its_bound(mixed):
+    efficiency = network_of(mixed)["efficiency"]
+    assert [(row["name"], row["bound"], row["saving_ns"]) for row in efficiency["blocks"]] == [
+        ("add", "memory", 4 * 4 * MILLISECOND),
+        ("dense", "compute", 4 * 2 * MILLISECOND),
+        ("tiny", "overhead", 4 * (MILLISECOND - 1000)),
+    ]
+    assert efficiency["coverage"] == pytest.approx(16 / 20, abs=1e-3)
+    assert network_of(mixed, layers=["add"])["efficiency"]["total"]["flops"] == 4e6
+
+
+def test_a_layer_beyond_the_limit_saves_nothing_and_takes_nothing_from_the_rest(mixed):
+    efficiency = network_of(mixed, flops=10e9)["efficiency"]
+    assert {row["name"]: row["saving_ns"] for row in efficiency["layers"]}["dense"] == 0
+    assert efficiency["total"]["saving_ns"] == 4 * (5 * MILLISECOND - 1000)
+
+
+def test_with_no_peaks_there_are_rates_and_no_limit(mixed):
+    efficiency = network_of(mixed, flops=None, bandwidth=None)["efficiency"]
+    assert efficiency["peaks"] is None
+    assert [(row["name"], row["bound"], row["limit_ns"]) for row in efficiency["blocks"][:1]] == [("dense", None, None)]
+
+
+def test_a_runs_own_cost_comes_first_and_one_unknown_run_makes_the_sum_unknown(tmp_path):
+    report = reports.of(source := costed.growing(tmp_path / "growing.bin"))
+    assert reports.layers(report, "flops") == {"declared": 6007, "bare": None}
+    assert reports.layers(report, "bytes") == {"declared": 36, "bare": None}
+    assert reports.layers(reports.of(source, first=2, last=3), "flops") == {"declared": 5000, "bare": 5000}
+    assert report["networks"][0]["efficiency"]["coverage"] == 7 / 8
+
+
+def test_a_part_with_no_cost_is_covered_by_its_layer_and_a_device_by_its_own_time(tmp_path):
+    with planted.connect(tmp_path / "parts.bin") as client:
+        for name in "host", "device":
+            network = client.network(name)
+            whole = network.layer("whole", flops=1000, bytes=10)
+            part = network.layer("part", parent=whole)
+            for start in 10_000, 20_000:
+                with (
+                    network.inference(start_ns=start, end_ns=start + 900),
+                    whole.run(start_ns=start, end_ns=start + 900),
+                ):
+                    if name == "host" or start == 20_000:
+                        part.record(start, start + 400, device_time=name == "device")
+    totals = [network["efficiency"]["total"] for network in reports.of(tmp_path / "parts.bin")["networks"]]
+    assert [(total["flops"], total["time_ns"]) for total in totals] == [(2000, 1800), (1000, 400)]
+
+
+def test_the_hosts_time_for_a_launch_gives_no_rate(tmp_path):
+    source = planted.record(tmp_path / "gpu.bin", [[100]] * 2, backend="cuda", flops=1e9)
+    network = network_of(source)
+    assert (network["layers"][0]["flops"], network["efficiency"]) == (2e9, None)
+
+
+def test_the_peak_falls_where_the_most_outputs_are_still_needed(mixed):
+    network = network_of(mixed)
+    memory, names = network["memory"], {layer["id"]: layer["name"] for layer in network["layers"]}
+    assert (memory["peak_bytes"], names[memory["peak_layer"]], memory["peak_estimated"]) == (8000, "add", True)
+    assert (memory["total"]["weight_bytes"], memory["total"]["activation_bytes"]) == (2000, 9000)
+
+
+@pytest.mark.parametrize(
+    ("flops", "bytes_", "is_found"), [(4e5, 8e5, True), (9e6, 8e5, False), (4e3, 8e3, False)], ids=str
+)
+def test_a_decode_step_is_found_to_be_bound_by_memory_only_when_it_is(tmp_path, flops, bytes_, is_found):
+    network = network_of(costed.decoding(tmp_path / "steps.bin", flops=flops, bytes=bytes_), 1e12, 100e9)
+    texts = [each["text"] for each in network["findings"] if each["kind"] == "memory_bound"]
+    assert [("80% of the limit" in text, "narrower weights" in text) for text in texts] == [(True, True)] * is_found
+
+
+def test_the_command_shows_both_tables_and_gives_them_to_a_spreadsheet(mixed):
+    lines = run("report", mixed, "--memory", *PEAKS, env={"COLUMNS": "80"}).stdout.splitlines()
+    assert "limit: 100 GFLOP/s in float32 and 10.0 GB/s, as stated" in lines
+    assert "costs are known for 80.0% of the time" in lines
+    assert ["dense", "compute", "40.0", "ms", "80.0", "G", "400", "M", "80%", "8.00", "ms"] in map(str.split, lines)
+    assert "weights: 2.00 kB, 500 parameters" in lines
+    rows = {
+        row["name"]: row for row in csv.DictReader(io.StringIO(run("report", mixed, *PEAKS, "--format=csv").stdout))
+    }
+    assert [rows["add"][key] for key in ("flops", "bound", "saving_ns")] == ["4000000", "memory", "16000000"]
+    assert rows["'=mystery"]["flops"] == ""
+    assert "is not like 2.5T" in run("report", mixed, "--peak-flops", "fast", status=2).stderr
+
+
+def test_arm_nns_details_give_a_convolution_its_cost():
+    report = reports.of(ROOT / "tests/data/profiles/armnn-23.08-details-2runs.json")
+    [layer] = [layer for layer in report["networks"][0]["layers"] if layer["flops"] is not None]
+    assert (layer["op"], layer["parameters"], layer["dtype"]) == ("Convolution2d", 9, "float32")
+    assert (layer["flops"], layer["bytes"]) == (2 * 2 * 16 * 16 * 9, 2 * 4 * (256 + 9 + 256))
+
+
+@pytest.mark.parametrize(
+    "text", ["", "[1]", "{", "[" * 10**5, json.dumps({"flops": -1, "bytes": True, "dtype": 3})], ids=len
+)
+def test_a_cost_that_makes_no_sense_is_unknown(text):
+    assert Cost.decode(text) == UNKNOWN
+
+
+@pytest.mark.parametrize(("value", "error"), [(-1, ValueError), (float("nan"), ValueError), ("many", TypeError)])
+def test_a_wrong_declaration_names_its_keyword(value, error):
+    with pytest.raises(error, match="flops must be"):
+        layerscope.connect(enabled=False).network().layer("x", flops=value)
+
+
+def test_a_few_sizes_give_the_costs_at_any_other():
+    batch, tokens = np.array([(1, 3), (1, 4), (2, 9), (3, 5), (1, 40), (7, 1000), (5, 77)], float).T
+    wanted = np.column_stack([600 * batch * tokens + 8 * batch * tokens**2, 10**6 + 12 * batch * tokens, 0 * batch])
+    counted = np.column_stack([wanted[:5], [np.nan] * 4 + [1]])
+    terms, factors = fit(np.column_stack([batch, tokens, batch, tokens + 1]), counted)
+    assert (terms @ factors)[:, :3] == pytest.approx(wanted)
+    assert np.isnan((terms @ factors)[:, 3]).all()
