@@ -10,6 +10,9 @@ from collections.abc import Iterator
 
 from layerscope_protocol.environment import Calibration
 
+if sys.platform == "darwin":  # Not later: the sender's thread, which asks for the processor, must import nothing.
+    import ctypes
+
 _MOST_READ = 1 << 18
 _CFS = "quota", "period"
 _IDENTIFYING = ("vendor_id", "cpu family", "model", "model name", "CPU implementer", "CPU part", "cpu", "uarch")
@@ -39,8 +42,6 @@ def processor() -> tuple[str, str]:
 def _brand_on_macos() -> str | None:
     if sys.platform != "darwin":
         return None
-    import ctypes
-
     text, size = ctypes.create_string_buffer(256), ctypes.c_size_t(255)
     ctypes.CDLL(None).sysctlbyname(b"machdep.cpu.brand_string", text, ctypes.byref(size), None, ctypes.c_size_t(0))
     return text.value.decode(errors="replace")

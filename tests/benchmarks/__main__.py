@@ -8,6 +8,7 @@ ALL = (
     "client",
     "runtimes",
     "attributes",
+    "findings",
     "answers",
     "exports",
     "viewer",

@@ -10,7 +10,7 @@ from layerscope_protocol.framing import Framer
 from layerscope_protocol.labels import Further
 from layerscope_protocol.messages import Entity, Event, Label, Relationship, TimelineDirectory
 from layerscope_protocol.metadata import LINK_PACKET_VERSIONS
-from layerscope_protocol.packets import Timeline
+from layerscope_protocol.packets import Ack, Timeline
 from tests import captures
 from tests.client.programs import chain
 from tests.client.recording import Recording
@@ -50,9 +50,13 @@ def sizes(recording):
     return [raw.end - raw.offset for raw in Framer().feed(recording.data).packets]
 
 
-def test_the_messages_are_those_of_arm_nn(client, finish):
+def test_the_messages_are_those_of_arm_nn(connect, collector):
+    """To a collector that is not layerscope's, which is not told of the machine."""
+    client = connect(collector.listen())
+    peer = collector.accept(link=False, ack=False)
+    peer.send(Ack())
     run_as_armnn(client, ["input", "conv", "relu", "pool", "softmax", "output"], 3)
-    ours, real = finish(), Recording(captures.read("20.08/conv3"))
+    ours, real = peer.recording(client), Recording(captures.read("20.08/conv3"))
     assert len(ours.spans) == 21
     assert outline(ours) == outline(real)
 

@@ -9,6 +9,7 @@ import subprocess
 import pytest
 import trustme
 
+from layerscope import machine
 from tests import reports
 from tests.program import LAYERSCOPE, Relay, Server, eventually, listing, report, run
 from tests.stress import kills
@@ -77,6 +78,9 @@ def test_record_has_exactly_what_the_runtime_sent(driver, inside, tmp_path):
         0 < sum(reports.layers(result).values()) < result["networks"][0]["inferences"]["total_ns"] < outcome["busy_ns"]
     )
     assert {counter["name"]: counter["total"] for counter in result["counters"]}["Backends registered"] == 1
+    [environment] = result["networks"][0]["environments"]
+    assert (environment["runtime"], environment["cpu"]) == ("Arm NN", machine.processor()[0])
+    assert environment["cores"] == machine.usable_cores()
 
 
 def test_a_runtime_without_the_timeline_option_gets_advice(driver, inside):

@@ -36,16 +36,16 @@ class Describer:
         self._revision = -1
         self.allowance = Allowance()
         self._told_of_limit = False
-        self.owes_machine = False
-        """Whether the next network is to tell what all of them run on."""
+        self._owes_machine = False
         self._networks: dict[int, _NetworkProgress] = {}
         self._names_sent = self._failures_sent = self._lanes_sent = 0
 
     def take(self) -> bytes:
         return self._writer.take()
 
-    def begin(self) -> None:
-        """Open the timeline. After this, `catch_up` describes everything anew."""
+    def begin(self, *, with_machine: bool) -> None:
+        """Open the timeline. After this, `catch_up` describes everything anew: the machine with the first network."""
+        self._owes_machine = with_machine
         self._writer.open_timeline()
         self._revision, self._told_of_limit = -1, False
         self._networks = {guid: _NetworkProgress() for guid in self._networks}
@@ -100,8 +100,8 @@ class Describer:
             writer.mark(network.guid, START_OF_LIFE, *network.loaded_at)
             writer.tag(network.guid, str(os.getpid()), Known.PROCESS_ID)
             writer.tag(network.guid, network.name, Known.NAME)
-            if self.owes_machine:
-                self.owes_machine = False
+            if self._owes_machine:
+                self._owes_machine = False
                 writer.tag(network.guid, encode_facts(machine.describe()), FACTS)
         writer.tag(network.guid, note, NOTE)
         for layer in layers:

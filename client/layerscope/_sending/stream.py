@@ -96,7 +96,7 @@ class Stream:
     def begin(self, *, linked: bool, takes_attributes: bool) -> None:
         """Act on an ack. Only the first starts anything. A collector that is not layerscope's gets no attributes."""
         if not self.begun:
-            self._takes_attributes = self._describer.owes_machine = takes_attributes
+            self._takes_attributes = takes_attributes
             self.begun, self.outbox.awaits_confirms = True, linked
             self._list_counters()
             self._begin_timeline()
@@ -153,7 +153,7 @@ class Stream:
                 self._begin_timeline()
 
     def _begin_timeline(self) -> None:
-        self._describer.begin()
+        self._describer.begin(with_machine=self._takes_attributes)
         self.outbox.add(self._describer.take())
 
     def _list_new_counters(self) -> None:

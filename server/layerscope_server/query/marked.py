@@ -10,6 +10,7 @@ from layerscope_server.query.measurements import Measurements, Member
 from layerscope_server.query.measuring import selected_frames
 from layerscope_server.query.selection import Selection
 from layerscope_server.query.work import Work, read_work
+from layerscope_server.store.snapshot import Snapshot
 
 _MOST_UNASKED = 200_000
 """Inferences. Of more, an answer from summaries does not wait for them to be read."""
@@ -30,11 +31,15 @@ def can_read(measured: Measurements) -> bool:
     return measured.exact or (is_quick and not any(each.index.remote for each in snapshots))
 
 
+def _has_more(snapshot: Snapshot, attributes_count: bool) -> bool:
+    return snapshot.summary.attribute_rows > (0 if attributes_count else snapshot.summary.attributes)
+
+
 def selected_inferences(
     selection: Selection, measured: Measurements, keys: Sequence[str]
 ) -> Iterator[tuple[int, Selected]]:
-    """With the network's common id. Recordings that have no attributes or usage are passed over."""
-    members = [each for each in measured.members if each.extent.snapshot.summary.attribute_rows and each.inferences]
+    """With the network's common id. Without `keys`, a recording that has no usage is passed over."""
+    members = [each for each in measured.members if each.inferences and _has_more(each.extent.snapshot, bool(keys))]
     if not (sources := [each.extent.snapshot for each in members]):
         return
     works = read_work(sources, keys, usage=True)

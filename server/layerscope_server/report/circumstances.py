@@ -34,7 +34,7 @@ def add_circumstances(report: Report, selection: Selection, measured: Measuremen
         report.notes += [_UNREAD.format(" or ".join(keys))] * bool(keys)
         return
     parts, by_recording = defaultdict[int, list[Selected]](list), defaultdict[int, list[tuple[int, Selected]]](list)
-    for id_, part in selected_inferences(selection, measured, [*keys, *process_memory.KEYS]):
+    for id_, part in selected_inferences(selection, measured, keys):
         if id_ in networks:
             parts[id_].append(part)
             by_recording[id(part.member)].append((id_, part))

@@ -9,11 +9,10 @@ from layerscope_protocol.attributes import Key, Phase, Usage
 from layerscope_protocol.costs.cost import decode_facts
 from layerscope_server.query.durations import Array
 from layerscope_server.query.marked import Selected
-from layerscope_server.query.work import SIZES
+from layerscope_server.query.work import SIZES, read_work
 from layerscope_server.report.model import Finding, ProcessMemory
 from layerscope_server.text import duration, plural, size
 
-KEYS = (*SIZES, Key.PHASE, Key.CONTEXT)
 _STRETCHES, _FEWEST_IN_EACH = 6, 4
 _LEAST_GROWTH = 16_000_000
 _LEAST_STEP = 0.25  # of the mean step from one stretch to the next
@@ -57,7 +56,10 @@ def growth(part: Selected, since_ns: float) -> Finding | None:
 
     A step that adds to a decoder's cache is passed over, since that is meant to grow until its request ends.
     """
-    work, places, resident = part.work, part.places, _used(part, Usage.RESIDENT)
+    places, resident = part.places, _used(part, Usage.RESIDENT)
+    if (resident > 0).sum() < _STRETCHES * _FEWEST_IN_EACH or np.ptp(resident[resident > 0]) < _LEAST_GROWTH:
+        return None
+    [work] = read_work([part.member.extent.snapshot], [*SIZES, Key.PHASE, Key.CONTEXT])
     continues = work.column(Key.PHASE).equals(Phase.DECODE) | (work.column(Key.CONTEXT).numbers() > 0)
     counted = (resident > 0) & ~continues[places] & (work.starts[places] > since_ns)
     if counted.sum() < _STRETCHES * _FEWEST_IN_EACH:
