@@ -1,6 +1,6 @@
 """What instrumenting PyTorch and ONNX Runtime costs, and what importing a large profile takes.
 
-One part of it: `make bench ARGS="runtimes torch"`, or `onnxruntime`, `windows`, `connections` or `importing`.
+One part of it: `make bench ARGS="runtimes torch"`, or `onnxruntime`, `windows`, `connections`, `costs` or `importing`.
 """
 
 import contextlib
@@ -73,7 +73,7 @@ def torch_cost(folder):
                 times[name] = min(times[name], best(functools.partial(block, context), 1, 1) / CALLS / MODULES)
     for name, each in times.items():
         print(f"{name:16}{each:7,.0f} ns a module, {each - times['plain']:+7,.0f} ns, {each / times['plain']:.2f}x")
-    print("Target: layerscope adds at most 3,000 ns")
+    print("Target: layerscope adds at most 2,000 ns")
 
     for name, op, theirs in (
         ("resnet", "Conv2d", "aten::conv2d"),
@@ -89,6 +89,29 @@ def torch_cost(folder):
             layer["total_ns"] for layer in reports.of(folder / name)["networks"][0]["layers"] if layer["op"] == op
         )
         print(f"{name}: {op} totals {ours / expected:.3f} times torch.profiler's {theirs}")
+
+
+def costs(folder):
+    """Of a decoder of distilgpt2's shape: what a counted step takes, and how the count compares with PyTorch's."""
+    import torch
+    import transformers
+    from torch.utils.flop_counter import FlopCounterMode
+
+    torch.set_num_threads(1)
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6, attn_implementation="eager")).eval()
+    step = functools.partial(model.requires_grad_(False), torch.ones(1, 1, dtype=torch.long))
+    counted, plain = [], []
+    with layerscope.connect(folder / "costs") as client, torch.no_grad():
+        for _ in range(15):
+            with layerscope.torch.instrument(model, client=client, connections=False):
+                step()
+                for times in counted, plain:
+                    times.append(best(lambda: model(torch.ones(1, 2, dtype=torch.long)), 1, 1) / 1e6)
+        with FlopCounterMode(display=False) as counter:
+            step()
+    print(f"A counted call takes {statistics.median(counted):.1f} ms, and the next {statistics.median(plain):.1f} ms")
+    ours = reports.of(folder / "costs", last=1)["networks"][0]["efficiency"]["total"]["flops"]
+    print(f"The count is {ours / counter.get_total_flops():.4f} times FlopCounterMode's")
 
 
 def onnxruntime_cost(folder):
@@ -192,12 +215,13 @@ def main(*parts):
         "torch": torch_cost,
         "windows": later_windows,
         "connections": connections,
+        "costs": costs,
         "importing": importing,
     }
     for part, measure in known.items():
         if parts and part not in parts:
             continue
-        if part in ("torch", "windows", "connections") and not importlib.util.find_spec("torch"):
+        if part in ("torch", "windows", "connections", "costs") and not importlib.util.find_spec("torch"):
             print("torch is not installed")
             continue
         with tempfile.TemporaryDirectory() as folder:

@@ -17,9 +17,9 @@ def totals(path):
 
 def test_resnet_50_is_8_2_gflop(tmp_path):
     model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
-    with layerscope.connect(path := tmp_path / "run.bin") as client, torch.inference_mode():
-        with layerscope.torch.instrument(model, client=client):
-            model(torch.zeros(1, 3, 224, 224))
+    client = layerscope.connect(path := tmp_path / "run.bin")
+    with client, torch.inference_mode(), layerscope.torch.instrument(model, client=client):
+        model(torch.zeros(1, 3, 224, 224))
     assert totals(path) == [pytest.approx(8.2e9, rel=0.005)]
 
 

@@ -33,9 +33,9 @@ _ELEMENT_WISE = """
 """
 _REDUCTIONS = """
     adaptive_avg_pool1d adaptive_avg_pool2d _adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool2d all amax amin
-    any argmax argmin avg_pool1d avg_pool2d avg_pool3d cumprod cumsum equal linalg_vector_norm logsumexp max max_pool1d
-    max_pool2d max_pool2d_with_indices max_pool3d max_pool3d_with_indices mean min norm prod quantized_max_pool2d std
-    sum topk var var_mean
+    any argmax argmin avg_pool1d avg_pool2d avg_pool3d cumprod cumsum diff equal linalg_vector_norm logsumexp max
+    max_pool1d max_pool2d max_pool2d_with_indices max_pool3d max_pool3d_with_indices mean min norm prod
+    quantized_max_pool2d std sum topk var var_mean
 """
 _COPIES = """
     cat channel_shuffle clone concat constant_pad_nd contiguous flatten flip im2col lift_fresh_copy pad pixel_shuffle

@@ -166,7 +166,8 @@ def _tensors(network: Network, memory: Memory) -> Iterator[str]:
         yield f"activations: {size(total.activation_bytes)} made in a mean inference"
     if memory.peak_bytes:
         title = network.titles().get(memory.peak_layer or -1, "a layer that is not shown")
-        yield f"peak: {'an estimated ' * memory.peak_estimated}{size(memory.peak_bytes)} of activations held at once, in {title}"
+        peak = "an estimated " * memory.peak_estimated + size(memory.peak_bytes)
+        yield f"peak: {peak} of activations held at once, in {title}"
     if memory.cache_bytes:
         growth = memory.cache_bytes_per_token
         grows = f", growing by {size(growth)} a token for each sequence" if growth else ""
