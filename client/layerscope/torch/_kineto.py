@@ -1,4 +1,4 @@
-"""Borrows PyTorch's profiler for one inference at a time. A process has just one, and the program's own use comes first.
+"""Borrows PyTorch's profiler for one inference at a time. A process has just one, and the program's use comes first.
 
 It starts and stops within one call, on one thread. So nothing is left on between inferences, at a fork or at exit.
 """
@@ -16,7 +16,7 @@ import torch
 
 from layerscope_protocol.onnxruntime_events import read_events
 
-_PATIENCE = 10.0
+_PATIENCE = 5.0
 """Seconds that the program's profiler waits, on another thread, for the module that is running to end."""
 _LARGEST_TRACE = 100_000_000
 _CHUNK = 1 << 16
@@ -37,9 +37,9 @@ class Session:
 
     def __init__(self, activities: list[Any]) -> None:
         self.thread = threading.get_ident()
-        self.is_wanted_back = self.is_forked = False
+        self.is_wanted_back = self.is_forked = self._is_lost = False
         self._profile = torch.profiler.profiler._KinetoProfile(activities=activities)
-        self._stopped = threading.Event()
+        self._stopped, self._stopping = threading.Event(), threading.Lock()
         self._originals: list[tuple[Any, str, Any]] = []
 
     @classmethod
@@ -82,7 +82,9 @@ class Session:
     def _give_way(self, original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         if threading.get_ident() != self.thread:
             self.is_wanted_back = True
-            self._stopped.wait(_PATIENCE)
+            if not self._stopped.wait(_PATIENCE):  # The module may be waiting for this very thread.
+                with self._stopping:
+                    self._is_lost = True
         elif not self._is_starting:
             self.is_wanted_back = True
             with contextlib.suppress(Exception):
@@ -100,8 +102,11 @@ class Session:
         if self.is_forked or self._stopped.is_set():
             return
         try:
-            with _silenced():
-                self._profile.stop()
+            with self._stopping, _silenced():
+                if self._is_lost:
+                    _let_go()
+                else:
+                    self._profile.stop()
         finally:
             self._stand_down()
             _current = None
@@ -119,11 +124,20 @@ class Session:
                 yield from read_events(iter(lambda: file.read(_CHUNK), ""))
 
 
+def _let_go() -> None:
+    """Cease to collect on this thread, and leave Kineto alone. It crashes if it is stopped by one that has lost it."""
+    autograd = torch._C._autograd
+    try:
+        autograd._disable_profiler_legacy(autograd._ProfilerDisableOptions(True, False))
+    except (AttributeError, TypeError):  # A release may lack those options.
+        autograd._enable_record_function(False)
+
+
 def _is_in_use() -> bool:
     profiler = torch.autograd.profiler
     if profiler._is_profiler_enabled or torch.autograd._profiler_enabled():
         return True
-    # One that is warming up sets no flag. The search is slow, so it is made only once a schedule may have been followed.
+    # One that is warming up sets no flag. The search is slow, so it is made only if there has been a schedule.
     holders = gc.get_referrers(profiler.profile) if profiler.KinetoStepTracker._step_dict else ()
     return any(
         type(each) is profiler.profile and getattr(each, "entered", False) and each.kineto_results is None
@@ -155,7 +169,7 @@ def _after_fork() -> None:
         setattr(module, name, original)
     torch.autograd.profiler._run_on_profiler_stop()
     if session.thread == threading.get_ident():
-        torch.autograd._enable_record_function(False)
+        _let_go()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from layerscope_server.importers.traces.events import Array, Id
+from layerscope_server.importers.traces.events import Array
 from layerscope_server.text import duration
 
 _MOST_DEVICES = 64
@@ -12,7 +12,7 @@ class Idleness:
     """A GPU is busy while any of its streams runs a kernel, a copy or a fill, whichever step launched that."""
 
     def __init__(
-        self, device_of_track: list[Id], track: Array, start: Array, end: Array, step_start: Array, step_end: Array
+        self, device_of_track: list[str], track: Array, start: Array, end: Array, step_start: Array, step_end: Array
     ) -> None:
         self.devices = list(dict.fromkeys(device_of_track[each] for each in np.unique(track).tolist()))[:_MOST_DEVICES]
         numbers = {device: number for number, device in enumerate(self.devices)}

@@ -64,7 +64,7 @@ class _Trace:
         self._find_steps(role, cut_among)
         self.pid = as_number(self._tracks[self._step_track[0]][0]) or 0
         kernels = np.flatnonzero(role == Role.KERNEL)
-        devices = [track[0] for track in self._tracks]
+        devices = [str(track[0]).removesuffix(".0") for track in self._tracks]
         times = self._start[kernels], self._end[kernels]
         self._idleness = Idleness(devices, self._track[kernels], *times, self._step_start, self._step_end)
         notes[:0] = self._idleness.notes(has_steps=_NO_STEPS not in notes)

@@ -5,7 +5,7 @@ import itertools
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -27,21 +27,21 @@ Inputs = tuple[bytes, bytes, bytes]
 
 
 class _Arguments(msgspec.Struct, gc=False):
-    correlation: Any = 0
+    correlation: Annotated[int, msgspec.Meta(ge=-(1 << 63), le=(1 << 63) - 1)] | None = 0
     dimensions: Raw = msgspec.field(default=_NOTHING, name="Input Dims")
     types: Raw = msgspec.field(default=_NOTHING, name="Input type")
     values: Raw = msgspec.field(default=_NOTHING, name="Concrete Inputs")
 
 
-_decode_arguments = msgspec.json.Decoder(list[_Arguments]).decode
+_decode_arguments = msgspec.json.Decoder(list[_Arguments], strict=False).decode
 
 
 def _arguments_of(events: list[Event], rows: Array) -> list[_Arguments]:
-    """None at all if one is no object, as another program's need not be."""
+    """Those that are not as Kineto writes them count as empty."""
     try:
         return _decode_arguments(b"[%b]" % b",".join([events[row].args for row in rows.tolist()]))
     except msgspec.MsgspecError:
-        return []
+        return [_Arguments()] if len(rows) == 1 else [_arguments_of(events, row)[0] for row in rows[:, None]]
 
 
 def _numbering() -> defaultdict[Any, int]:
@@ -100,8 +100,8 @@ class Table:
         role = np.frombuffer(self._roles, np.int8)[kind]
         correlation, inputs = np.zeros(len(events), np.int64), np.zeros(len(events), np.int32)
         rows = np.flatnonzero(role >= Role.CALL)
-        if given := [each.correlation for each in _arguments_of(events, rows)]:
-            correlation[rows] = [each if type(each) is int and 0 < each < 1 << 63 else 0 for each in given]
+        if given := [each.correlation or 0 for each in _arguments_of(events, rows)]:
+            correlation[rows] = given
         rows, known = np.flatnonzero(role == Role.OPERATOR), self.inputs
         has_inputs = len(known) > 1 or any(each.dimensions for each in _arguments_of(events, rows[:_SAMPLE]))
         if has_inputs and len(known) < _MOST_INPUTS and (arguments := _arguments_of(events, rows)):
@@ -127,11 +127,11 @@ class Table:
                 self._add_name(event)
         if not (halves := [event for event in events if event.ph in _BEGINS or event.ph in _ENDS]):
             return
-        begun, tracks, starts, ended = [], [], [], []
+        begun: list[Event] = []
+        tracks, starts, ended = [], [], []
         for event, time in zip(halves, batch.starts(halves).tolist(), strict=True):
-            key: tuple[Any, ...] = event.pid, event.tid
             own = () if event.ph in "BE" else (event.cat, event.id, bytes(event.id2))
-            key = (event.pid, *own) if own else key
+            key: tuple[Any, ...] = (event.pid, *own) if own else (event.pid, event.tid)
             if event.ph in _BEGINS:
                 self._open.setdefault(key, []).append(len(self) + len(begun))
                 begun.append(event)
@@ -171,7 +171,7 @@ class Table:
 
 
 def as_number(id_: Id) -> int | None:
-    text = str(id_)
+    text = str(id_).removesuffix(".0")
     return int(text) if text.isdecimal() and len(text) <= 10 and int(text) < 1 << 31 else None
 
 
