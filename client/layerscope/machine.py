@@ -40,11 +40,12 @@ def processor() -> tuple[str, str]:
 
 
 def _brand_on_macos() -> str | None:
-    if sys.platform != "darwin":
-        return None
-    text, size = ctypes.create_string_buffer(256), ctypes.c_size_t(255)
-    ctypes.CDLL(None).sysctlbyname(b"machdep.cpu.brand_string", text, ctypes.byref(size), None, ctypes.c_size_t(0))
-    return text.value.decode(errors="replace")
+    if sys.platform == "darwin":
+        text, size = ctypes.create_string_buffer(256), ctypes.c_size_t(255)
+        ask = ctypes.CDLL(None).sysctlbyname
+        ask(b"machdep.cpu.brand_string", text, ctypes.byref(size), None, ctypes.c_size_t(0))
+        return text.value.decode(errors="replace")
+    return None
 
 
 @functools.cache

@@ -22,6 +22,7 @@ _SECONDS, _FEWEST_RUNS = 0.08, 3
 _LONG_ENOUGH = 0.008  # seconds. A product of twice the size takes eight times as long.
 _SIZES = 256, 512, 1024, 2048, 4096, 8192
 _WIDTHS = 1024, 4096  # of the matrix that a vector is multiplied by
+_STREAMS = (4, 32768), (8, 8192)  # how many, and the values of each in one product
 _DEVICE_BYTES = 1 << 30
 
 
@@ -72,6 +73,18 @@ def _streaming(weights: Any, product: Callable[[Any, Any], object], wrap: Callab
     return float(weights.nbytes / min(map(seconds, [*(each.T for each in stored), stored[-1]])))
 
 
+def _read_through(part: Any) -> object:
+    return part.view(np.int32).max()
+
+
+def _in_streams(parts: Sequence[Any], pool: ThreadPoolExecutor, streams: int, width: int) -> float:
+    """Each thread reads at several distant places at once, which keeps more of a core's prefetches in flight."""
+    whole = (part.reshape(-1)[: part.size - part.size % (streams * width)] for part in parts)
+    stacks, vector = [each.reshape(streams, -1, width).transpose(1, 0, 2) for each in whole], _values(width)
+    seconds = quickest(lambda: list(pool.map(lambda stack: stack @ vector, stacks)))
+    return float(sum(stack.nbytes for stack in stacks) / seconds)
+
+
 def with_numpy(size: int, counts: Sequence[int]) -> Iterator[Result]:
     def product(side: int) -> Trial:
         left, right, result = (_values(side, side) for _ in range(3))
@@ -79,8 +92,9 @@ def with_numpy(size: int, counts: Sequence[int]) -> Iterator[Result]:
 
     [threads], weights = counts, _weights(size)
     with ThreadPoolExecutor(threads) as pool:  # It is first, as the BLAS's threads spin once they have had work.
-        parts = np.array_split(weights.view(np.int32), threads)
-        yield threads, MEMORY, weights.nbytes / quickest(lambda: list(pool.map(np.max, parts)))
+        parts = np.array_split(weights, threads)
+        yield threads, MEMORY, weights.nbytes / quickest(lambda: list(pool.map(_read_through, parts)))
+        yield threads, MEMORY, max(_in_streams(parts, pool, *shape) for shape in _STREAMS)
     yield threads, MEMORY, _streaming(weights, np.matmul)
     yield threads, "float32", matrix_rate(product)
 

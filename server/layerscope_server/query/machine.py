@@ -77,6 +77,11 @@ def environments_of(network: MeasuredNetwork) -> list[Environment]:
     return ran or idle
 
 
+def settings_of(network: MeasuredNetwork) -> list[Setting]:
+    """Those that differ, and tell anything."""
+    return [each for each in dict.fromkeys(map(Setting.of, environments_of(network))) if each != Setting()]
+
+
 def _by_common_id(member: Member) -> dict[int, list[tuple[int, Environment]]]:
     """It is kept with the snapshot for the latest answer, which asks once for each network."""
     snapshot = member.extent.snapshot

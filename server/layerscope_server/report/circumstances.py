@@ -1,4 +1,4 @@
-"""What a report says of how its networks were run: on what, in how much memory, and in which wasteful ways."""
+"""What a report says of how its networks were run: in how much memory, and in which wasteful ways."""
 
 import math
 from collections import defaultdict
@@ -10,7 +10,7 @@ from layerscope_protocol.attributes import Key
 from layerscope_protocol.costs.cost import decode_facts
 from layerscope_protocol.environment import Environment
 from layerscope_server.query.durations import Array
-from layerscope_server.query.machine import Setting, environments, environments_of
+from layerscope_server.query.machine import environments
 from layerscope_server.query.marked import Selected, can_read, selected_inferences
 from layerscope_server.query.measurements import Measurements, Member
 from layerscope_server.query.selection import Selection
@@ -23,11 +23,7 @@ _UNREAD = "Some inferences were marked {}, and are too many to read unasked. --p
 
 def add_circumstances(report: Report, selection: Selection, measured: Measurements, wanted: set[int]) -> None:
     """To the networks with these ids."""
-    [cohort] = measured.cohorts
     networks = {network.id: network for network in report.networks if network.id in wanted}
-    for id_, network in networks.items():
-        settings = dict.fromkeys(map(Setting.of, environments_of(cohort.networks[id_])))
-        network.environments = [each for each in settings if each != Setting()]
     marks = {id(member): _marks(member) for member in measured.members}
     keys = [key for key in _ADVICE if any(key in own for each in marks.values() for own in each.values())]
     if not can_read(measured):

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from layerscope_server.query.definitions import DeclaredLayer
 from layerscope_server.query.durations import Times
 from layerscope_server.query.grouping import Grouping
+from layerscope_server.query.machine import settings_of
 from layerscope_server.query.measurements import MeasuredNetwork
 from layerscope_server.query.structures import Placement
 from layerscope_server.query.tally import Use
@@ -33,6 +34,7 @@ def fill_network(
     firsts = max(len(measured.firsts), 1)
     network.load_ns = sum(measured.loads) // max(len(measured.loads), 1)
     network.inferences, network.averages = inferences_of(measured), averages_of(measured)
+    network.environments = settings_of(measured)
     network.layers = _layers(measured, firsts)
     _mark_kernels(network)
     add_declared(network.layers, measured)
