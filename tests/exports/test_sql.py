@@ -21,7 +21,7 @@ from tests.program import ROOT, Service, eventually, run
 from tests.server.test_formats import HOSTILE
 from tests.streams import Stream
 
-VIEWS = ["recordings", "networks", "layers", "inferences", "spans", "counters"]
+VIEWS = ["recordings", "networks", "layers", "inferences", "spans", "averages", "counters"]
 MANUAL = (ROOT / "docs/sql.md").read_text()
 
 

@@ -43,13 +43,14 @@ def test_run_makes_inputs_warms_up_and_keeps_the_recording(lookup):
         ("float[batch,feature_size,frames] input_features", "1x80x3000"),
     ],
 )
-def test_run_chooses_the_sizes_that_a_model_leaves_open(graphs, client, tmp_path, tensor, shape):
-    from layerscope_server.runtimes.model import Model
+def test_run_chooses_the_sizes_that_a_model_leaves_open(graphs, tmp_path, tensor, shape):
+    from layerscope_server.runtimes import Setup, recorded
 
     kind, name = tensor.split()
     (path := tmp_path / "model.onnx").write_bytes(graphs.build(f"g ({tensor}) => ({kind} y) {{ y = Neg({name}) }}"))
     said = []
-    [made] = Model(path, [], 1, 1, client).make_inputs({}, {}, {}, said.append).values()
+    with recorded(Setup(path=path), tmp_path / "capture.bin", 0, 1) as model:
+        [made] = model.make_inputs({}, {}, {}, said.append).values()
     assert "x".join(map(str, made.shape)) == shape
     assert shape.split("x")[1] in said[0]
 

@@ -39,5 +39,5 @@ def test_it_names_a_bad_line(row):
 
 
 def test_another_file_is_told_of_the_new_format():
-    with pytest.raises(InputError, match="an ONNX Runtime profile or a table of steps"):
+    with pytest.raises(InputError, match="an ExecuTorch ETDump or a table of steps"):
         reports.of(b"no profile")

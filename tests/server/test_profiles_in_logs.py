@@ -107,7 +107,6 @@ def test_a_small_file_that_unpacks_to_gigabytes_is_refused_from_its_start(
 ):
     monkeypatch.setattr(files, "_LONGEST_LOG", 1_000_000)
     monkeypatch.setattr(formats, "FORMATS", [formats.FORMATS[0]._replace(longest=2_000_000), *formats.FORMATS[1:]])
-    monkeypatch.setattr(files, "FORMATS", formats.FORMATS)
     megabyte = gzip.compress((filler * (1_000_000 // len(filler))).encode())
     (tmp_path / "file").write_bytes(gzip.compress(opening.encode()) + megabyte * 2000)
     shares = []

@@ -66,7 +66,7 @@ FORMATS: list[Format | BinaryFormat] = [
     Format("an Arm NN profile", armnn.OPENING, armnn.read, armnn.MARKS, armnn.LONGEST, armnn.LOADING_TIME),
     Format("an ONNX Runtime profile", onnxruntime.OPENING, onnxruntime.read, onnxruntime.MARKS),
     Format("a torch.profiler or Chrome trace", traces.OPENING, traces.read, traces.MARKS),
-    _part(_TENSORRT, tensorrt.PROFILE, tensorrt.read_profile, '"timeMs"'),
+    _part(_TENSORRT, tensorrt.PROFILE, tensorrt.read_profile, '"timeMs"', '"count" :'),
     _part(_TENSORRT, tensorrt.LOG, tensorrt.read_log, "=== Profile (", remark=tensorrt.REMARKS),
     _part(_TENSORRT, tensorrt.TIMES, tensorrt.read_times, '"startComputeMs"'),
     _part(_TENSORRT, tensorrt.LAYERS, tensorrt.read_layers, '"Layers"', shared=True),

@@ -13,8 +13,8 @@ from layerscope_server.importers.sheets import Row, Sheet, Sheets
 from layerscope_server.text import duration, plural
 
 _LOADING, _RUNS = "Profiling Info for Benchmark Initialization", "Operator-wise Profiling Info for Regular Benchmark"
-_HEADER = re.compile(r'(?:\[node type\]|node type)"?\s{0,40}([,;]?)\s{0,40}"?\[?(?:start|first)\b')
-OPENING = re.compile(rf'{_LOADING}|{_RUNS}|(?<!=)={{3,40}} Run Order ={{3}}|"?{_HEADER.pattern}')
+_HEADER = re.compile(r'(?:\[node type\]|node type"?([,;\t]?))["\s]{0,40}\[?(?:start|first)\b')
+OPENING = re.compile(rf'"?(?:(?:INFO: )?(?:{_LOADING}|{_RUNS})|(?<!=)={{3,200}} Run Order ={{3}}|{_HEADER.pattern})')
 MARKS = "Profiling Info for", "Run Order", "node type"
 REMARKS = re.compile(r"Graph: \[([^\n]{1,500})\]|Inference timings in us: Init: (\d+)[^\n]{0,200}\(avg\): ([\d.e+]+)")
 
@@ -24,6 +24,7 @@ _FOOTER = re.compile(r"Timings \(microseconds\): (count=.*)")
 _FIELD = re.compile(r"([a-z]{3,5})=(\d+(?:[.,]\d+)?(?:e\+\d+)?)")
 _CONTROL_FLOW = re.compile(r"(?:STABLEHLO_)?(?:WHILE|IF|CASE|CALL_ONCE|COMPOSITE)\b")
 _DELEGATE = re.compile(r"(?:TfLite)?(\w{0,40}?)Delegate\w*|DELEGATE")
+_NUMBERED = re.compile(r"\[(?:Builtin|Delegate)\]:\d*")
 _INSIDE = "DelegateOpInvoke"
 _ROUNDING_NS, _ROUNDING_SHARE = 500, 0.00001  # of a time and of a percentage with three decimals
 
@@ -86,7 +87,7 @@ def _scan(lines: list[str], source: ProfileText) -> list[_Benchmark]:
                 benchmarks += [_Benchmark()] * bool(tables and part in ("", "Primary graph"))
                 benchmarks[-1].tables.append(_Table(part))
                 benchmarks[-1].remarks += remarks
-                separator, before, remarks = header[1], 2 + ("start" in line), []
+                separator, before, remarks = header[1] or "", 2 + ("start" in line), []
         elif named := _PART.match(line.lstrip('"')):
             part = named[1] or _INSIDE
         elif (footer := _FOOTER.search(line)) and tables and not is_loading and at + 1 < len(lines):
@@ -124,6 +125,10 @@ def _sheet(benchmark: _Benchmark) -> Sheet:
     first, *others = tables = [table for table in benchmark.tables if table.nodes]
     count, notes = int(first.footer.get("count", 0)), []
     rows = _rows(first, 1)
+    if is_summed := all(_NUMBERED.fullmatch(node.name) for node in first.nodes):
+        count, rows = _summed(first)
+        notes.append("This table does not count its runs, so they are told from the calls of its first nodes.")
+        first.footer = {}
     for part, is_host in ("Subgraph", _CONTROL_FLOW.match), (_INSIDE, _DELEGATE.fullmatch):
         inside = [
             row
@@ -135,7 +140,7 @@ def _sheet(benchmark: _Benchmark) -> Sheet:
         rows = _nested(rows, [row for row in rows if is_host(row.op)], [x for x in inside if not is_host(x.op)])
     if not tables[-1].closed:
         notes.append(f"The table may be cut off: nothing follows its {plural(len(tables[-1].nodes), 'row')}.")
-    elif not count:
+    elif not count and not is_summed:
         notes.append("The file ends before the line that says how many runs there were.")
     least, most = (first.footer.get(key, first.footer.get("curr")) for key in ("min", "max"))
     limits = [None if each is None else round(each * MICROSECOND) for each in (least, most)]
@@ -166,6 +171,27 @@ def _rows(table: _Table, rate: float) -> list[Row]:
     return rows
 
 
+def _summed(table: _Table) -> tuple[int, list[Row]]:
+    """The table of the compiled-model API: its calls are over all runs, and its footer counts nodes.
+
+    All graphs share it. A node that follows a loop or a branch, and runs more or less often, is taken to be inside.
+    """
+    nodes, whole_ns = table.nodes, table.footer.get("curr", 0) * MICROSECOND
+    outside = next((at + 1 for at, node in enumerate(nodes) if _CONTROL_FLOW.match(node.type)), len(nodes))
+    count, rows, inside = max(min(node.calls for node in nodes[:outside]), 1), list[Row](), list[Row]()
+    for at, node in enumerate(nodes):
+        index = node.name.partition(":")[2]
+        is_finer = 0 < _ROUNDING_SHARE * whole_ns < _ROUNDING_NS * node.calls
+        total_ns = node.share * whole_ns if is_finer else node.call_ns * node.calls
+        row = _named(node._replace(name=f"{node.type}:{index}", type=node.type.removeprefix("Delegate/")))
+        row.times = LayerAverages(round(total_ns / count), round(node.calls / count, 6) or 1)
+        if at < outside or node.calls == count:
+            rows.append(row)
+        elif not _CONTROL_FLOW.match(row.op):
+            inside.append(row)
+    return count, _nested(rows, [row for row in rows if _CONTROL_FLOW.match(row.op)], inside)
+
+
 def _named(node: _Node) -> Row:
     """A name is a node's outputs and its index, as in `[a/b;a/c, d]:7`, or `Delegate/`, a kernel and an index."""
     if node.name.startswith("Delegate/"):
@@ -174,8 +200,7 @@ def _named(node: _Node) -> Row:
         return Row(node.name, op.partition(" (")[0], "delegate", path=kernel.replace("/", " ").replace(".", " "))
     delegate = _DELEGATE.fullmatch(node.type)
     output = re.split(r"[;,\]]", node.name.removeprefix("["), maxsplit=1)[0]
-    index = node.name.rpartition(":")[2]
-    path = output if "/" in output else f"{output.replace('.', '_')}:{index}"
+    path = output if "/" in output else node.name.replace(".", "_").replace("/", "_")
     return Row(node.name, node.type, (delegate[1] or "delegate") if delegate else "cpu", path=path)
 
 

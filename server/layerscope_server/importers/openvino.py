@@ -29,7 +29,7 @@ from layerscope_server.text import duration, plural
 
 CSV = re.compile(r'"?layerName"? ?([;,\t|]) ?"?execStatus')
 JSON = re.compile(rf'\{{(?:{BETWEEN}"report_type"\s*:\s*"\w+",)?{BETWEEN}"(?:avg|detailed)_performance"\s*:')
-LOG = re.compile(r"(?i:Performance counts (?:sorted )?for \d+-th infer request)")
+LOG = re.compile(r"(?:\[ INFO \] )?(?i:Performance counts (?:sorted )?for \d+-th infer request)")
 GRAPH = re.compile(r"<net\s(?=(?s:.){0,1500}?execTimeMcs=)")
 REPORT = re.compile(r'Command line parameters[;,\t]*\n|\{\s*"cmd_options"\s*:')
 
@@ -75,6 +75,8 @@ def read_csv(source: ProfileText) -> Sheets:
         status = next((place for place, each in enumerate(row) if place and _status(each)), None)
         if status is None:
             requests[-1].closed |= bool(row) and row[0].startswith("Total")
+            if not requests[-1].closed and len(row) == len(header) and row[-1][-1].isdigit():
+                raise InputError(f"cannot read {_line(source, at)}: {row[1][:40]!r} is not a status")
         elif len(row) - status >= len(header) - 1 or at + 1 < len(lines):
             fields = dict(zip(header[1:], (each.strip() for each in row[status:]), strict=False))
             try:
@@ -82,10 +84,13 @@ def read_csv(source: ProfileText) -> Sheets:
                     raise ValueError("it has more cells than the header, as when decimal commas are not quoted")
                 about = _status(row[status]), fields["layerType"], fields["execType"], nanoseconds(fields["realTime"])
             except MALFORMED as error:
-                where = f"line {source.lines_before + at + 1:,} of {source.name}"
-                raise InputError(f"cannot read {where}: {cause(error)}") from None
+                raise InputError(f"cannot read {_line(source, at)}: {cause(error)}") from None
             requests[-1].counters.append(_Counter(separator.join(row[:status]).strip(), *about))
     return _averaged(requests, source.name)
+
+
+def _line(source: ProfileText, at: int) -> str:
+    return f"line {source.lines_before + at + 1:,} of {source.name}"
 
 
 def _status(text: str) -> str:
@@ -121,9 +126,7 @@ def read_log(source: ProfileText) -> Sheets:
             try:
                 mean_ns = nanoseconds(time[2], MILLISECOND if time[1] else MICROSECOND)
             except ValueError as error:
-                raise InputError(
-                    f"cannot read line {source.lines_before + at + 1:,} of {source.name}: {error}"
-                ) from None
+                raise InputError(f"cannot read {_line(source, at)}: {error}") from None
             requests[-1].counters.append(_Counter(name, found[1], found[2], kernel[1] if kernel else "", mean_ns))
         elif "Total time:" in line:
             requests[-1].closed = True

@@ -16,7 +16,8 @@ from layerscope_server.importers.reading import MALFORMED, Items, cause, nanosec
 from layerscope_server.importers.sheets import Row, Sheet, Sheets, Timed
 from layerscope_server.text import duration, plural
 
-PROFILE = re.compile(rf'\[{BETWEEN}\{{{BETWEEN}"(?:count|name|averageMs)"(?=(?s:.){{0,1500}}?"timeMs"\s*:)')
+_FIRST_KEY = r'"count" : \d+ \}|"(?:count|name|averageMs)"(?=(?s:.){0,1500}?"timeMs"\s*:)'
+PROFILE = re.compile(rf"\[{BETWEEN}\{{{BETWEEN}(?:{_FIRST_KEY})")
 TIMES = re.compile(rf'\[{BETWEEN}\{{(?=[^{{}}]{{0,1500}}"startComputeMs"\s*:)')
 LAYERS = re.compile(rf'\{{(?:{BETWEEN}"Bindings"\s*:\s*\[[^\]]{{0,1000}}\],)?{BETWEEN}"Layers"\s*:\s*\[')
 LOG = re.compile(r"=== Profile \((\d{1,12}) iterations ?\) ===")

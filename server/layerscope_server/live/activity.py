@@ -119,7 +119,11 @@ class Activity:
 def heat_of_means(means: MeanNetwork, grouping: Grouping) -> Heat:
     """Of the average inference, which counts as one run."""
     declared = [layer.declared for layer in means.layers]
-    chosen, groups, sums = grouping.chosen(declared), grouping.groups(declared), Counter[tuple[Any, ...]]()
+    chosen, groups, sums = (
+        grouping.chosen(declared),
+        {} if grouping.by == "layer" else grouping.groups(declared),
+        Counter[tuple[Any, ...]](),
+    )
     for layer, _, self_ns in (each for each in means.layers if each.declared.id in chosen):
         own = layer.name, layer.op, layer.backend, layer.id
         sums[own if grouping.by == "layer" else (groups[layer.id] or NO_GROUP, None, None, None)] += self_ns
