@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from layerscope_server.query.tree import Block, Member, Tree, total
 from layerscope_server.report.model import Finding, Network, median_self_times
-from layerscope_server.text import duration
+from layerscope_server.text import Unknown, duration
 
 _FEWEST, _FEWEST_INFERENCES = 3, 10  # the first is of twins
 _MANY_INFERENCES = 200  # among which a twin need not be slow in every one
@@ -31,6 +31,8 @@ def standing_out(network: Network, tree: Tree) -> Iterator[Finding]:
     and its mean do not, so they have to agree.
     """
     if (inferences := network.inferences.with_layers) < _FEWEST_INFERENCES:
+        return
+    if any(type(layer.p50_ns) is Unknown for layer in network.layers):  # One stall is enough to move a mean.
         return
     running = tree.running(median_self_times(network))
     ran = [layer for layer in network.layers if layer.count]
