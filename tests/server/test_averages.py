@@ -135,3 +135,10 @@ def test_a_file_that_is_cut_off_does_not_pass_for_a_faster_model(side):
     diff = answer("diff", base, new)
     assert diff["networks"][0]["inference"]["change_percent"] is None
     assert "cut off" in diff["summary"]
+
+
+@pytest.mark.parametrize("medians", [False, True])
+def test_a_twin_stands_out_only_by_its_median(write, medians):
+    layers = {f"/block.{n}/Conv": 9.0 if n == 2 else 1.0 for n in range(5)}
+    [network] = answer("report", write("a", made.trt_profile(layers, medians=medians)))["networks"]
+    assert ("stands_out" in [finding["kind"] for finding in network["findings"]]) == medians

@@ -78,6 +78,8 @@ def build_report(
             f"outside the model.{remedy}"
         )
     report.notes += [*served.notes(), *counting_notes(whole)]
+    if grouping.split and any(network.averages for network in report.networks):
+        report.notes.append("The layers' means cannot be split: leave out --split to see them.")
     return report
 
 
