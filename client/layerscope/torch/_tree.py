@@ -16,7 +16,7 @@ _OPAQUE = "{} modules are each timed as a whole: nothing inside them can be seen
 _FUSED = "PyTorch ran TransformerEncoderLayer as one fused operation, so the modules inside it have no times."
 _HOST_TIME = (
     "Modules ran on {}, and these are the host's times. They show the launching of work and any waiting for it, "
-    "not what each module cost the device."
+    "not what each module cost the device. With CUDA, --operators shows that."
 )
 _COMPILED = "Compiled"
 _DEEPEST_CONTAINER = 3

@@ -19,7 +19,7 @@ UNUSABLE = -(1 << 62)
 """Stands for a time that is missing, or out of range."""
 NO_ARGUMENTS = Raw(b"{}")
 
-_BATCH, _TAIL = 1 << 18, 1 << 14
+_BATCH, _TAIL = 1 << 17, 1 << 14
 _LATEST_US = 1 << 52  # a start plus a duration then fits 63 bits of nanoseconds
 _EXACT_US = 1 << 43  # below this, a double holds microseconds to the nanosecond
 _TO_THE_LAST_JOIN = re.compile(r".*\}(?=\s*,\s*\{)", re.DOTALL)
@@ -74,7 +74,7 @@ def durations(events: Sequence[Event]) -> Array:
 
 
 def _nanoseconds(microseconds: list[float | None]) -> Array:
-    values = np.array(microseconds, np.float64)  # None becomes NaN
+    values = np.fromiter(microseconds, np.float64, len(microseconds))  # None becomes NaN
     usable = np.abs(values) < _LATEST_US
     fraction, whole = np.modf(np.where(usable, values, 0))
     return np.where(usable, whole.astype(np.int64) * 1000 + np.rint(fraction * 1000).astype(np.int64), UNUSABLE)

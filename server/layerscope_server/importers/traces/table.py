@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import operator
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ _SAMPLE = 32  # of a batch's operators, to see whether the trace has shapes
 _NOTHING = Raw(b"")
 _BEGINS, _ENDS = ("B", "b", "S"), ("E", "e", "F")
 _POINTS = "C", "i", "I", "n"
+_sort_of = operator.attrgetter("cat", "name", "pid", "tid")
 
 Inputs = tuple[bytes, bytes, bytes]
 """The JSON of an operator's `Input Dims`, `Input type` and `Concrete Inputs`."""
@@ -92,7 +94,7 @@ class Table:
         if not events:
             return
         sorts = _numbering()
-        sort = np.array([sorts[event.cat, event.name, event.pid, event.tid] for event in events], np.int32)
+        sort = np.fromiter(map(sorts.__getitem__, map(_sort_of, events)), np.int32, len(events))
         kind = np.array([self._kind_of(key[:2]) for key in sorts], np.int32)[sort]
         track = np.array(tracks, np.int32) if tracks else np.array([self.tracks[x[2:]] for x in sorts], np.int32)[sort]
         for event in events[: MOST_WITH_ARGUMENTS - len(self.arguments)]:
