@@ -14,6 +14,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 FLAGS = "-O1 -g -Wall -Wextra -Werror -fsanitize=address,undefined -fno-sanitize-recover=all -fPIC -shared"
 KERNELS = {"client": "layerscope._span_kernel", "server": "layerscope_server.timeline._ingest_kernel"}
+SOURCES = {"client": ["binding", "core"], "server": ["kernel"]}
 
 
 def build(folder, part, compiler=("gcc",)):
@@ -21,7 +22,8 @@ def build(folder, part, compiler=("gcc",)):
     module = KERNELS[part].split(".")
     shutil.copytree(ROOT / part / module[0], Path(folder, module[0]), ignore=shutil.ignore_patterns("*.so"))
     kernel = Path(folder, *module[:-1], module[-1] + sysconfig.get_config_var("EXT_SUFFIX"))
-    sources, include = sorted(ROOT.glob(f"{part}/kernel/*.c")), sysconfig.get_path("include")
+    sources = [path for folder in SOURCES[part] for path in sorted(ROOT.glob(f"{part}/{folder}/*.c"))]
+    include = sysconfig.get_path("include")
     subprocess.run([*compiler, *FLAGS.split(), "-I", include, *sources, "-o", kernel], check=True)
     return kernel
 

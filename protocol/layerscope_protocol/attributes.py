@@ -55,7 +55,7 @@ class Phase(StrEnum):
 
 
 class Usage(StrEnum):
-    """Of the thread that ran an inference. One that is 0 is not sent. `client/kernel/usage.c` has the same."""
+    """Of the thread that ran an inference. One that is 0 is not sent. `client/binding/usage.c` has the same."""
 
     GC = "gc_ns"
     OFF_CPU = "off_cpu_ns"

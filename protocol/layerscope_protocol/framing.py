@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import construct as cs
 
-from layerscope_protocol import attributes
+from layerscope_protocol import attributes, compact
 from layerscope_protocol.errors import InvalidArgumentError, RemoteProtocolError
 from layerscope_protocol.fields import STRUCT_PREFIX, ByteOrder, Schema, build, fields
 
@@ -49,6 +49,7 @@ class PacketType(IntEnum):
     LINK_NOTE = 0xF0080000
     LINK_DECLINE = 0xF0090000
     ATTRIBUTES = attributes.PACKET
+    SPANS = compact.PACKET
 
     @property
     def title(self) -> str:

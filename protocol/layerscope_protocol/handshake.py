@@ -47,6 +47,7 @@ TRANSITIONS: dict[tuple[State, int], State] = {
     (State.WAITING_FOR_ACK, PacketType.ACK): State.ACTIVE,
     (State.WAITING_FOR_ACK, PacketType.LINK_ACCEPT): State.ACCEPTED,
     (State.WAITING_FOR_ACK, PacketType.LINK_DECLINE): State.WAITING_FOR_ACK,
+    (State.ACTIVE, PacketType.LINK_DECLINE): State.ACTIVE,
     (State.ACCEPTED, PacketType.LINK_HELLO): State.INTRODUCED,
     (State.INTRODUCED, PacketType.LINK_RESUME): State.RESUMING,
     (State.RESUMING, PacketType.ACK): State.LINKED,
@@ -141,14 +142,14 @@ _FROM_A_LINK = {PACKET_TYPES[cls] for cls in get_args(ToCollector)}
 class CollectorEnd(_End):
     """The end that waits for the stream's metadata, and acknowledges it."""
 
-    def __init__(self, *, accept_link: bool = True) -> None:
+    def __init__(self, *, accept_link: bool = True, accept_compact: bool = True) -> None:
         super().__init__(ARMNN_LAYOUT)
         self.metadata: StreamMetadata | None = None
         self.opening = b""
         """The metadata packet that the stream opens with."""
         self.error: RemoteProtocolError | None = None
         """Set once nothing more can be read from the runtime."""
-        self._accept_link = accept_link
+        self._accept_link, self._accept_compact = accept_link, accept_compact
         self._watch = {PacketType.STREAM_METADATA, PacketType.COUNTER_DIRECTORY, *_FROM_A_LINK}
         self._ended = False
         self.framer = Framer(watch=self._watch)
@@ -206,7 +207,8 @@ class CollectorEnd(_End):
         self._step(raw.word0)
         self._watch.remove(PacketType.STREAM_METADATA)
         if self.metadata.offers_link:
-            arrival.reply = self._send(LinkAccept() if self._accept_link else LinkDecline())
+            accept = LinkAccept(self._accept_compact and self.metadata.offers_compact)
+            arrival.reply = self._send(accept if self._accept_link else LinkDecline())
         if not self.linked:
             arrival.reply += self._send(Ack())
 

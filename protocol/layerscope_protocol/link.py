@@ -19,10 +19,16 @@ SILENCE_SECONDS = 10.0
 class LinkAccept:
     """The collector's answer to metadata that offers link packets."""
 
+    compact: bool = False
+    """Whether it reads compact packets of spans."""
+
 
 @dataclass(frozen=True, slots=True)
 class LinkDecline:
     """A relay's answer to the same, ahead of its ack. There is no link, but the stream may hold attributes."""
+
+    compact: bool = False
+    """A relay sends it again with this, at any time, once it knows that its collector reads those."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -109,9 +115,10 @@ def link_schemas(f: Fields) -> dict[type, Schema]:
     text = cs.ExprAdapter(
         data, lambda raw, _: decode_text(raw), lambda value, _: value.encode(errors="backslashreplace")
     )
+    flag = cs.ExprAdapter(cs.GreedyBytes, lambda raw, _: raw[:1] == b"\1", lambda is_set, _: b"\1\0\0\0" * is_set)
     members = {
-        LinkAccept: [],
-        LinkDecline: [],
+        LinkAccept: ["compact" / flag],
+        LinkDecline: ["compact" / flag],
         LinkHello: [
             "stream_id" / cs.Bytes(STREAM_ID_SIZE),
             "token" / text,

@@ -21,6 +21,8 @@ ARMNN_PACKET_VERSIONS = tuple(
 )
 LINK_PACKET_VERSIONS = (*ARMNN_PACKET_VERSIONS, (int(PacketType.LINK_ACCEPT), VERSION))
 """The version table of a sender that offers layerscope's link packets."""
+COMPACT_PACKET_VERSIONS = (*LINK_PACKET_VERSIONS, (int(PacketType.SPANS), VERSION))
+"""That of one which also offers compact packets of spans."""
 
 _FIXED_SIZE = 40
 _STRINGS = ("info", "hardware", "software", "process")
@@ -40,6 +42,10 @@ class StreamMetadata:
     @property
     def offers_link(self) -> bool:
         return any(word0 == PacketType.LINK_ACCEPT for word0, _ in self.packet_versions)
+
+    @property
+    def offers_compact(self) -> bool:
+        return self.offers_link and any(word0 == PacketType.SPANS for word0, _ in self.packet_versions)
 
 
 def metadata_schema(f: Fields) -> Schema:

@@ -8,6 +8,7 @@ import construct as cs
 
 from layerscope_protocol import link
 from layerscope_protocol.attributes import Kind
+from layerscope_protocol.compact_schema import Spans, spans_schema
 from layerscope_protocol.counter_directory import CounterDirectory, counter_directory_schema
 from layerscope_protocol.fields import Schema, build, fields, parse, record, tupled
 from layerscope_protocol.framing import HEADER_SIZE, PacketType, RawPacket, frame
@@ -120,6 +121,7 @@ Packet: TypeAlias = (
     | TimelineDirectory
     | Timeline
     | Attributes
+    | Spans
     | link.ToCollector
     | link.ToSender
     | UnknownPacket
@@ -140,6 +142,7 @@ PACKET_TYPES: dict[type, PacketType] = {
     CaptureBeforeJob: PacketType.CAPTURE_BEFORE_JOB,
     CaptureAfterJob: PacketType.CAPTURE_AFTER_JOB,
     Attributes: PacketType.ATTRIBUTES,
+    Spans: PacketType.SPANS,
     link.LinkAccept: PacketType.LINK_ACCEPT,
     link.LinkDecline: PacketType.LINK_DECLINE,
     link.LinkLoss: PacketType.LINK_LOSS,
@@ -188,6 +191,7 @@ def body_schemas(layout: Layout) -> dict[int, Schema]:
         CaptureBeforeJob: record(CaptureBeforeJob, "timestamp" / f.u64, "object_id" / f.u64, values, end),
         CaptureAfterJob: record(CaptureAfterJob, "timestamp" / f.u64, "object_id" / f.u64, values, end),
         Attributes: record(Attributes, "attributes" / tupled(cs.GreedyRange(attribute)), end),
+        Spans: spans_schema(),
         **link.link_schemas(f),
     }
     return {PACKET_TYPES[cls]: schema for cls, schema in bodies.items()}

@@ -1,11 +1,11 @@
-"""Turns span records into timeline packets: the Python twin of `client/kernel/encoder.c`."""
+"""Turns span records into packets: the Python twin of `client/core/encoder.c`."""
 
 import struct
 from collections.abc import Iterator
 
-from layerscope_protocol import attributes, packing
+from layerscope_protocol import attributes, compact, packing
 from layerscope_protocol.packing import END_OF_LIFE, GUIDS, LABEL_LINK, LANE_GUIDS, RETENTION, START_OF_LIFE, link
-from layerscope_protocol.span_records import ATTRIBUTE, END, PIECE, RECORD, WORKLOAD
+from layerscope_protocol.span_records import ATTRIBUTE, END, GUID_STRIDE, PIECE, RECORD, WORKLOAD
 
 _TYPE, _CHILD, _EXECUTION_OF = GUIDS["type"], GUIDS["child"], GUIDS["execution_of"]
 _TYPES = GUIDS["workload_execution"], GUIDS["inference"], GUIDS["network_load"]
@@ -15,11 +15,18 @@ _typed = struct.Struct("<" + packing.ENTITY + packing.LINK).pack
 _plain_start = struct.Struct("<" + packing.ENTITY + 3 * packing.LINK + _MARK).pack
 _ROOM = packing.PACKET_SIZE - packing.HEADER.size
 _KIND_AT = RECORD.size - 4
+_LAST_GUID = (1 << 64) - GUID_STRIDE
 _FLOAT = attributes.Kind.FLOAT.encode()
 
 
 def encode(
-    records: bytes, floor: int, labels: dict[int, bytes], buffer: bytearray, with_attributes: bool = True, /
+    records: bytes,
+    floor: int,
+    labels: dict[int, bytes],
+    buffer: bytearray,
+    with_attributes: bool = True,
+    is_compact: bool = False,
+    /,
 ) -> tuple[int, int, int, int]:
     """Write packets at the start of `buffer`, which grows if need be. Fresh memory would cost more than this.
 
@@ -34,6 +41,7 @@ def encode(
         raise ValueError(f"{len(records)} bytes are not a whole number of records")
     body = bytearray()
     size = ended = left_out = highest = 0
+    writer = compact.Writer()
 
     def commit(word0: int = packing.TIMELINE) -> None:
         nonlocal size
@@ -43,53 +51,83 @@ def encode(
             size += len(packet)
             body.clear()
 
+    def flush() -> None:
+        nonlocal writer
+        if is_compact:
+            body.extend(writer.body())
+            writer = compact.Writer()
+        commit(compact.PACKET if is_compact else packing.TIMELINE)
+
     if with_attributes and ATTRIBUTE in records[_KIND_AT :: RECORD.size]:
         for data in _attributes(records, floor):
             if len(body) + len(data) > _ROOM:
                 commit(attributes.PACKET)
             body += data
         commit(attributes.PACKET)
-    # The literals below are message ids and link kinds, in the order of the formats in `packing`.
     for guid, root, head, subject, time, thread, kind, lane, device in RECORD.iter_unpack(records):
         if guid > highest:
             highest = guid
         if root < floor or kind == ATTRIBUTE:
             left_out += kind == END
-            continue
-        if kind == END:
-            ended += 1
-            data = _mark(4, time, thread, guid + 9, 3, 1, guid + 10, guid, guid + 9, END_OF_LIFE)
-            if subject:
-                data = link(LABEL_LINK, guid + 8, guid, subject, GUIDS["failed"]) + data
         elif kind == WORKLOAD:
-            commit()
+            flush()
             body += _workload(guid, subject, head, labels)
             commit()
-            continue
-        elif head and head >= floor and not lane and not device:
-            data = _plain_start(
-                1, guid,
-                3, 3, guid + 1, guid, _TYPES[kind], _TYPE,
-                3, 0, guid + 2, head, guid, _CHILD,
-                3, 0, guid + 3, subject, guid, _EXECUTION_OF,
-                4, time, thread, guid + 6,
-                3, 1, guid + 7, guid, guid + 6, START_OF_LIFE,
-            )  # fmt: skip
         else:
-            data = _typed(1, guid, 3, 3, guid + 1, guid, _TYPES[kind], _TYPE)
-            if head and head >= floor:
-                data += link(RETENTION, guid + 2, head, guid, _CHILD)
-            data += link(RETENTION, guid + 3, subject, guid, _EXECUTION_OF)
-            if lane:
-                data += link(LABEL_LINK, guid + 4, guid, LANE_GUIDS[lane - 1], GUIDS["task"])
-            if device:
-                data += link(LABEL_LINK, guid + 5, guid, GUIDS["device_time"], GUIDS["device_time"])
-            data += _mark(4, time, thread, guid + 6, 3, 1, guid + 7, guid, guid + 6, START_OF_LIFE)
-        if len(body) + len(data) > _ROOM:
-            commit()
-        body += data
-    commit()
+            ended += kind == END
+            task = LANE_GUIDS[lane - 1] if lane and kind != END else 0
+            edge = kind, guid, time, thread, subject, head if floor <= head != guid else 0, task, device
+            if kind > END:
+                raise IndexError("a record is of no known form")
+            if not is_compact:
+                if len(body) + len(data := messages_of(*edge)) > _ROOM:
+                    commit()
+                body += data
+            elif writer.add(compact.Edge._make(edge)):
+                flush()
+    flush()
     return size, ended, left_out, highest
+
+
+def messages_of(
+    kind: int, guid: int, time: int, thread: int, subject: int, head: int, task: int, device: bool
+) -> bytes:
+    """Of a `compact.Edge`. The literals are message ids and link kinds, in the order of the formats in `packing`."""
+    own = guid if guid < _LAST_GUID else 0  # what its links and events are numbered from
+    if kind == END:
+        data = _mark(4, time, thread, own + 9, 3, 1, own + 10, guid, own + 9, END_OF_LIFE)
+        return link(LABEL_LINK, own + 8, guid, subject, GUIDS["failed"]) + data if subject else data
+    if head and not task and not device:
+        return _plain_start(
+            1, guid,
+            3, 3, own + 1, guid, _TYPES[kind], _TYPE,
+            3, 0, own + 2, head, guid, _CHILD,
+            3, 0, own + 3, subject, guid, _EXECUTION_OF,
+            4, time, thread, own + 6,
+            3, 1, own + 7, guid, own + 6, START_OF_LIFE,
+        )  # fmt: skip
+    data = _typed(1, guid, 3, 3, own + 1, guid, _TYPES[kind], _TYPE)
+    if head:
+        data += link(RETENTION, own + 2, head, guid, _CHILD)
+    data += link(RETENTION, own + 3, subject, guid, _EXECUTION_OF)
+    if task:
+        data += link(LABEL_LINK, own + 4, guid, task, GUIDS["task"])
+    if device:
+        data += link(LABEL_LINK, own + 5, guid, GUIDS["device_time"], GUIDS["device_time"])
+    return data + _mark(4, time, thread, own + 6, 3, 1, own + 7, guid, own + 6, START_OF_LIFE)
+
+
+def expanded(body: bytes) -> tuple[bytes, str | None]:
+    """The timeline packets that a compact one stands for, and why they stop short if they do."""
+    bodies, fault = [bytearray()], None
+    try:
+        for edge in compact.edges_in(body):
+            if len(bodies[-1]) + len(data := messages_of(*edge)) > _ROOM:
+                bodies.append(bytearray())
+            bodies[-1] += data
+    except compact.UnreadableError as error:
+        fault = str(error)
+    return b"".join(packing.HEADER.pack(packing.TIMELINE, len(each)) + each for each in bodies if each), fault
 
 
 def _attributes(records: bytes, floor: int) -> Iterator[bytes]:

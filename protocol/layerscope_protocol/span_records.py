@@ -1,4 +1,4 @@
-"""The fixed record that a span leaves at each of its ends. `client/kernel/kernel.h` has the same."""
+"""The fixed record that a span leaves at each of its ends. `client/core/core.h` has the same."""
 
 import struct
 

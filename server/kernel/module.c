@@ -100,6 +100,10 @@ static PyObject *ingest_take(Object *self, PyObject *inferences) {
     return columns;
 }
 
+static PyObject *ingest_waiting(Object *self, PyObject *Py_UNUSED(args)) {
+    return usable(self) ? PyLong_FromSize_t(self->k.rows[INFERENCE_ROWS].count + self->k.rows[OTHER_ROWS].count) : NULL;
+}
+
 static PyObject *ingest_forget(Object *self, PyObject *args) {
     const char *guids;
     Py_ssize_t size;
@@ -161,6 +165,7 @@ static PyObject *ingest_state(Object *self, PyObject *Py_UNUSED(args)) {
 static PyMethodDef methods[] = {
     {"scan", (PyCFunction)ingest_scan, METH_VARARGS, NULL},
     {"take", (PyCFunction)ingest_take, METH_O, NULL},
+    {"waiting", (PyCFunction)ingest_waiting, METH_NOARGS, NULL},
     {"forget", (PyCFunction)ingest_forget, METH_VARARGS, NULL},
     {"counts", (PyCFunction)ingest_counts, METH_NOARGS, NULL},
     {"state", (PyCFunction)ingest_state, METH_NOARGS, NULL},

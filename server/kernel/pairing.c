@@ -385,14 +385,23 @@ static size_t messages(Ingest *k, Reader *r, size_t at, size_t end) {
     return at;
 }
 
+#include "compact.h"
+
 size_t scan(Ingest *k, const uint8_t *data, size_t at, size_t size, bool big_endian, size_t thread_id_size) {
     Reader r = {.data = data, .swap = big_endian != HOST_IS_BIG_ENDIAN, .thread_id_size = thread_id_size};
     k->facts.count = 0;
     while (size - at >= HEADER_SIZE) {
-        size_t length = read32(&r, at + 4);
-        if (read32(&r, at) != TIMELINE_WORD0 || length > MAX_BODY || length > size - at - HEADER_SIZE) break;
-        size_t end = at + HEADER_SIZE + length, stop = messages(k, &r, at + HEADER_SIZE, end);
-        if (stop < end) tell(k, FACT_UNREADABLE, stop, end, 0);
+        size_t length = read32(&r, at + 4), body = at + HEADER_SIZE, end = body + length;
+        uint32_t word0 = read32(&r, at);
+        if (length > MAX_BODY || length > size - body) break;
+        if (word0 == TIMELINE_WORD0) {
+            size_t stop = messages(k, &r, body, end);
+            if (stop < end) tell(k, FACT_UNREADABLE, stop, end, 0);
+        } else if (word0 != SPANS_WORD0) {
+            break;
+        } else if (!compact_spans(k, data + body, length)) {
+            tell(k, FACT_UNREADABLE, body, end, 1);
+        }
         at = end;
     }
     return at;

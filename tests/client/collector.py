@@ -34,21 +34,20 @@ class Collector:
         self.socket.listen()
         return self.address
 
-    def greet(self, *, link=True):
+    def greet(self, *, link=True, compact=True):
         """The next connection, read up to its metadata, or with `link` up to its hello."""
         self.socket.listen()
         connection = self.socket.accept()[0]
         connection.settimeout(PATIENCE)
-        self.peers.append(
-            peer := Peer(self.tls.wrap_socket(connection, server_side=True) if self.tls else connection, link)
-        )
+        connection = self.tls.wrap_socket(connection, server_side=True) if self.tls else connection
+        self.peers.append(peer := Peer(connection, link, compact))
         while not (peer.hello if link else peer.reply):
             assert peer.read()
         return peer
 
-    def accept(self, *, ack=True, link=True, stored=None):
+    def accept(self, *, ack=True, link=True, stored=None, compact=True):
         """`stored` is what a collector already has of the stream."""
-        peer = self.greet(link=link and ack)
+        peer = self.greet(link=link and ack, compact=compact)
         if link and ack:
             peer.resume(stored or peer.data)
         elif ack:
@@ -64,7 +63,7 @@ class Collector:
 
 
 class Peer:
-    def __init__(self, connection, link):
+    def __init__(self, connection, link, compact):
         self.socket = connection
         self.data = bytearray()
         """The stream, without link packets."""
@@ -73,7 +72,7 @@ class Peer:
         self.heartbeats = 0
         self.ended = False
         self.confirms = True
-        self._end = CollectorEnd(accept_link=link)
+        self._end = CollectorEnd(accept_link=link, accept_compact=compact)
         self._framer = Framer("little")
         self._unseen = []
 

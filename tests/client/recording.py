@@ -10,6 +10,7 @@ from layerscope_protocol.labels import unescape_text
 from layerscope_protocol.link import LinkLoss
 from layerscope_protocol.messages import Entity, Event, EventClass, Label, Link
 from layerscope_protocol.packets import PeriodicCapture, Timeline, decode
+from layerscope_server.render.packets import as_plain
 from tests import captures
 
 SPAN_TYPES = "inference", "workload_execution", "network_load"
@@ -53,7 +54,7 @@ class Recording:
 
     def __init__(self, data):
         self.data = data
-        self.packets = captures.packets(data)
+        self.packets = captures.packets(b"".join(as_plain([data])))
         self.messages = [message for packet in self.of(Timeline) for message in packet.messages]
         self.things = {}
         self.labels = {}
@@ -119,7 +120,7 @@ def tally(data):
     """The finished spans and the last loss packet, of a stream too long for the schemas. It may be cut off."""
     sizes = {1: 12, 2: 20, 3: 40, 4: 24}
     labels, open_spans, finished, loss = {}, set(), 0, LinkLoss()
-    for raw in Framer().feed(data).packets:
+    for raw in Framer().feed(b"".join(as_plain([data]))).packets:
         if raw.word0 == PacketType.LINK_LOSS:
             loss = decode(raw)
         at = 0

@@ -76,7 +76,14 @@ def test_packet_sizes(connect, collector):
     client = connect(collector.address)
     run_as_armnn(client, ["input", "activation", "output"], 1)
     run_as_armnn(client, ["input", "", "activation", "output"], 1)
-    assert sizes(collector.accept().recording(client))[-6:] == [164, 164, 976 + 8 * 4, 164, 164, 1228 + 10 * 4]
+    assert sizes(collector.accept(link=False).recording(client))[-6:] == [
+        164,
+        164,
+        976 + 8 * 4,
+        164,
+        164,
+        1228 + 10 * 4,
+    ]
 
 
 def test_an_input_layer_outside_an_inference_gets_its_own_workload(client, finish):

@@ -127,23 +127,24 @@ def test_close_gives_up_on_a_stalled_collector_and_counts_the_rest(connect, coll
     assert tally(peer.drain())[0] == stats.sent == stats.recorded - stats.dropped
 
 
-def test_a_collector_too_slow_for_close_is_told_what_was_dropped(connect, collector, monkeypatch):
+@pytest.mark.parametrize("compact", [False, True])
+def test_a_collector_too_slow_for_close_is_told_what_was_dropped(connect, collector, monkeypatch, compact):
     write = sender.SocketTransport.write
 
     def trickle(transport, data):
         time.sleep(0.01)
-        return write(transport, data[:1500])
+        return write(transport, data[: 400 if compact else 1500])
 
     client = connect(collector.address)
-    chain(client, layers=99)[1](50)
+    chain(client, layers=99)[1](inferences := 200 if compact else 50)
     monkeypatch.setattr(sender.SocketTransport, "write", trickle)
-    peer = collector.accept()
+    peer = collector.accept(compact=compact)
     with ThreadPoolExecutor() as pool:
         data = pool.submit(peer.drain)
         client.close(timeout=2)
         stored, loss = tally(data.result())
-    assert 0 < stored == client.stats().sent < 5000
-    assert loss.dropped == client.stats().dropped == 5000 - stored
+    assert 0 < stored == client.stats().sent < 100 * inferences
+    assert loss.dropped == client.stats().dropped == 100 * inferences - stored
 
 
 def test_a_span_still_open_at_close_is_dropped(client, finish):

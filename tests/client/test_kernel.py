@@ -2,6 +2,7 @@
 
 import contextvars
 import gc
+import random
 import sys
 
 import pytest
@@ -16,12 +17,13 @@ from layerscope_protocol.messages import Entity, Event, Label, Link, Relationshi
 from layerscope_protocol.packets import Attribute, Attributes, Timeline, encode
 from layerscope_protocol.span_records import ATTRIBUTE, END, EXECUTION, INFERENCE, LANES, LOAD, RECORD, WORKLOAD
 from layerscope_protocol.writer import ARMNN_BUFFER_SIZE
+from tests.span_records import random_records
 
 LABELS = {7: packing.label(7, "CpuRef"), 8: packing.label(8, 5000 * "x")}
 
 
-def encoded(encoder, records, floor=0):
-    size, *counts = encoder.encode(records, floor, LABELS, buffer := bytearray())
+def encoded(encoder, records, floor=0, compact=False):
+    size, *counts = encoder.encode(records, floor, LABELS, buffer := bytearray(), True, compact)
     return bytes(buffer[:size]), *counts
 
 
@@ -129,10 +131,16 @@ any_record = st.builds(
 )
 
 
-@given(st.lists(any_record, max_size=12), st.integers(1, 20), st.integers(0, 10))
-def test_the_encoders_are_equal(compiled, records, repeats, floor):
+@given(st.lists(any_record, max_size=12), st.integers(1, 20), st.integers(0, 10), st.booleans())
+def test_the_encoders_are_equal(compiled, records, repeats, floor, compact):
     data = b"".join(repeats * record for record in records)
-    assert encoded(compiled, data, floor) == encoded(span_encoder, data, floor)
+    assert encoded(compiled, data, floor, compact) == encoded(span_encoder, data, floor, compact)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_encoders_are_equal_on_full_compact_packets(compiled, seed):
+    data = random_records(random.Random(seed), 2000)
+    assert encoded(compiled, data, compact=True) == encoded(span_encoder, data, compact=True)
 
 
 KEYS = ["k", "k" * 70, "é", "", 5]

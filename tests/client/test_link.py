@@ -10,7 +10,7 @@ import pytest
 import layerscope
 from layerscope._sending import sender
 from layerscope_protocol import link
-from layerscope_protocol.framing import Framer
+from layerscope_protocol.framing import Framer, PacketType
 from layerscope_protocol.link import LinkConfirm, LinkEnd, LinkLoss, LinkRefuse, LinkResume, Refusal
 from layerscope_protocol.messages import TimelineDirectory
 from layerscope_protocol.packets import Ack, DeactivateTimeline, PeriodicCapture, PeriodicSelection, RequestDirectory
@@ -103,6 +103,29 @@ def test_a_resumed_stream_goes_on_as_if_nothing_had_happened(client, collector, 
     assert first.loss == second.loss == LinkLoss(dropped=1)
     assert client.stats() == (7, 1, 0, 6, 0)
     assert "not confirmed" not in caplog.text
+
+
+@pytest.mark.parametrize(("link", "compact"), [(True, True), (True, False), (False, False)])
+def test_compact_packets_go_only_to_a_collector_that_reads_them(client, collector, link, compact):
+    chain(client)[1]()
+    data = collector.accept(link=link, compact=compact).finish(client)
+    assert any(raw.word0 == PacketType.SPANS for raw in Framer().feed(data).packets) == compact
+    assert Recording(data).paths == INFERENCE
+
+
+def test_a_compact_stream_does_not_go_on_with_an_older_collector(client, collector):
+    infer = chain(client)[1]
+    infer()
+    (first := collector.accept()).flush(client)
+    first.reset()
+    with pytest.raises(AssertionError):
+        collector.greet(compact=False)  # It hangs up before its hello.
+    infer()
+    second = collector.accept(compact=False)
+    data = second.finish(client)
+    assert second.hello.stream_id != first.hello.stream_id
+    assert all(raw.word0 != PacketType.SPANS for raw in Framer().feed(data).packets)
+    assert (Recording(data).paths, client.stats().sent) == (INFERENCE, 6)
 
 
 def test_a_deactivated_timeline_stays_so(client, collector):

@@ -36,7 +36,7 @@ def test_a_stream_resumes_inside_tls(connect, authority, ca_file):
         client = connect(f"tls://{collector.listen()}", ca_file=ca_file, token="sesame")
         chain(client, layers=99)[1](100)
         first = collector.accept()
-        while len(first.data) < 1_000_000:
+        while len(first.data) < 20_000:
             assert first.read()
         first.reset()
         second = collector.accept(stored=first.data)

@@ -57,10 +57,11 @@ def everything():
 
 
 def comparable(network):
-    """With the ids, which are the fleet's own, as positions."""
+    """With the ids, which are the fleet's own, as positions. A fleet report does not read the spans for their costs."""
+    unread = dict.fromkeys(("flops", "bytes", "activation_bytes"))
     place = {layer["id"]: number for number, layer in enumerate(network["layers"])}
     layers = [
-        layer | {"id": 0, "parent": place.get(layer["parent"]), "inputs": [place[i] for i in layer["inputs"]]}
+        layer | unread | {"id": 0, "parent": place.get(layer["parent"]), "inputs": [place[i] for i in layer["inputs"]]}
         for layer in network["layers"]
     ]
     found = [finding["text"] for finding in network["findings"] if finding["kind"] != "slow_first"]

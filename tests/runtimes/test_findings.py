@@ -168,6 +168,6 @@ def test_growth_while_onnxruntimes_profiler_is_on_is_no_leak(product, client, fi
     for _ in range(36):
         with network.inference():
             kept.append(mmap.mmap(-1, 1 << 20, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE))
-            time.sleep(0.001 if kernel.COMPILED else 0.021)
+            time.sleep(0.005 if kernel.COMPILED else 0.021)
         run_once()
     assert list(found(finish())) == ["memory_growth"] * (not profile_runs)

@@ -1,13 +1,17 @@
 """The compiled ingest kernel against its twin, and both against the schemas."""
 
+import itertools
 import struct
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from layerscope_protocol import span_encoder
+from layerscope_protocol.describing import DescriptionWriter
 from layerscope_protocol.errors import RemoteProtocolError
 from layerscope_protocol.framing import MAX_BODY, PacketType, frame
+from layerscope_protocol.layers import LayerDefinition
 from layerscope_protocol.messages import (
     Entity,
     Event,
@@ -19,9 +23,11 @@ from layerscope_protocol.messages import (
     decode_messages,
     encode_message,
 )
+from layerscope_protocol.span_records import FIRST_GUID, GUID_STRIDE
 from layerscope_server.timeline import codes, twin
 from layerscope_server.timeline.codes import Counts, Fact, Role
 from tests import captures
+from tests.span_records import random_records
 from tests.streams import Stream
 
 layouts = st.builds(Layout, st.sampled_from(["little", "big"]), st.sampled_from([4, 8]))
@@ -74,6 +80,24 @@ def test_kernel_equals_twin_and_each_resumes_the_other(compiled, chance, layout,
     assert outcome(compiled, packets, layout, bounds) == expected
     assert outcome(compiled, packets, layout, bounds, restart_as=twin.Ingest) == expected
     assert outcome(twin.Ingest, packets, layout, bounds, restart_as=compiled) == expected
+
+
+@given(st.randoms(use_true_random=True), st.sampled_from([(1, 1, 2), (10, 2, 4), (1000, 1000, 1000)]), st.booleans())
+def test_compact_packets_do_what_plain_ones_do_and_both_stop_at_the_same_damage(compiled, chance, bounds, is_damaged):
+    describer = DescriptionWriter(itertools.count(10))
+    describer.open_timeline()
+    describer.network(1)
+    describer.layer(1, LayerDefinition(2, 3, "layer", "", "", "", 0, ()))
+    opening, records = describer.take(), random_records(chance, 60, [1, 3, 3, 900, FIRST_GUID + GUID_STRIDE])
+    opening = opening[8 + struct.unpack_from("<4xI", opening)[0] :]  # without the directory
+    plain, packed = bytearray(), bytearray()
+    for buffer in plain, packed:
+        del buffer[span_encoder.encode(records, 0, {}, buffer, True, buffer is packed)[0] :]
+    for _ in range(3 * is_damaged):
+        packed[chance.randrange(8, len(packed))] = chance.choice([0, 3, 4, 16, 0x80, 0xFF])
+    found = outcome(compiled, [opening, packed], Layout(), bounds)
+    assert found == outcome(twin.Ingest, [opening, packed], Layout(), bounds)
+    assert is_damaged or found[1][1:] == outcome(compiled, [opening, plain], Layout(), bounds)[1][1:]
 
 
 @given(st.randoms(use_true_random=True), layouts)

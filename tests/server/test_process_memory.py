@@ -15,7 +15,7 @@ from tests import reports
 
 pytestmark = pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="needs Linux")
 MB = 1 << 20
-LONG_ENOUGH = 0.0011 if kernel.COMPILED else 0.021
+LONG_ENOUGH = 0.0041 if kernel.COMPILED else 0.021
 
 
 def touched(size):

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import os
 import socket
 from unittest import mock
@@ -9,17 +10,22 @@ from unittest import mock
 import pytest
 import trio
 
+import layerscope
 from layerscope_protocol import link
-from layerscope_protocol.framing import Framer
+from layerscope_protocol.framing import Framer, PacketType
+from layerscope_protocol.handshake import CollectorEnd
+from layerscope_server.collector import connection
 from layerscope_server.collector.refusals import RefusedError
 from layerscope_server.collector.settings import Admission
 from layerscope_server.relay import spool as spool_module
 from layerscope_server.relay.forwarder import Forwarder, Upstream
 from layerscope_server.relay.service import Relay
 from layerscope_server.relay.spool import Spool, SpoolBudget
+from layerscope_server.render.packets import as_plain
 from layerscope_server.store.captures import open_capture
 from layerscope_server.store.manifest import Ending, Manifest
 from tests import captures, reports
+from tests.client.programs import chain
 from tests.server.test_collector import collecting
 from tests.streams import Stream
 
@@ -130,6 +136,45 @@ async def test_runtimes_that_a_full_spool_turned_away_are_told_of_even_after_a_r
         reports.of(store.find("latest"))["notes"][0]
         == "The relay's spool was full, so 2 later runtimes went unrecorded."
     )
+
+
+@pytest.mark.parametrize("is_older", [False, True])
+async def test_a_runtime_sends_compact_packets_only_if_the_relays_collector_reads_them(
+    store, tmp_path, monkeypatch, is_older
+):
+    monkeypatch.setattr(connection, "CollectorEnd", functools.partial(CollectorEnd, accept_compact=not is_older))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setblocking(False)
+        async with collecting(store) as address, trio.open_nursery() as nursery:
+            relay = Relay([listener], Admission(), Upstream(*address), tmp_path, 10**7)
+            nursery.start_soon(relay.run)
+            client = layerscope.connect(f"127.0.0.1:{listener.getsockname()[1]}")
+            await until(lambda: store.recordings() and (is_older or client._sender._connection.stream.is_compact))
+            chain(client, layers=9)[1](30)
+            await trio.to_thread.run_sync(client.close)
+            await until(lambda: not relay._forwarders)
+            nursery.cancel_scope.cancel()
+    recording = store.find("latest")
+    with open_capture(recording) as capture:
+        data = b"".join(capture.chunks())
+    assert any(raw.word0 == PacketType.SPANS for raw in Framer().feed(data).packets) != is_older
+    assert reports.of(recording)["recording"]["spans"] == 300
+    (plain := tmp_path / "plain.bin").write_bytes(b"".join(as_plain(captures.pieces(data, 999))))
+    assert all(raw.word0 != PacketType.SPANS for raw in Framer().feed(plain.read_bytes()).packets)
+    assert reports.layers(reports.of(plain)) == reports.layers(reports.of(recording))
+
+
+async def test_a_compact_spool_waits_rather_than_go_to_an_older_collector(store, tmp_path, monkeypatch, caplog):
+    spool = spooled(tmp_path, DATA[:833])
+    spool.is_compact = True
+    spool.finish(Ending.CLOSED)
+    async with collecting(store) as address, trio.open_nursery() as nursery:
+        with monkeypatch.context() as older:
+            older.setattr(connection, "CollectorEnd", functools.partial(CollectorEnd, accept_compact=False))
+            nursery.start_soon(deliver, Spool.load(spool.path, SpoolBudget(10**6)), address)
+            await until(lambda: "upgrade it" in caplog.text)
+            assert not store.recordings()
+    assert len(store.recordings()) == 1
 
 
 def test_a_full_disk_is_a_gap_too(tmp_path, monkeypatch):

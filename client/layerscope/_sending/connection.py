@@ -32,7 +32,7 @@ class Connection:
         self.ended = False
         """Whether the collector has echoed the end."""
         self._settings = settings
-        self._to_file = self._to_relay = False
+        self._to_file = self._to_relay = self._reads_compact = False
         self._handshake = RuntimeEnd(stream.metadata)
         self._own_packets = self._handshake.hello()
         self._end_sent = False
@@ -115,10 +115,16 @@ class Connection:
     def _hear(self, packet: packets.Ack | packets.Command | link.ToSender) -> None:
         stream, outbox = self.stream, self.stream.outbox
         match packet:
-            case link.LinkAccept():
+            case link.LinkAccept(compact):
+                if stream.is_compact and not compact:
+                    raise RefusedError(
+                        link.Refusal.NEW_STREAM, "it is older than the one that the recording began with"
+                    )
+                self._reads_compact = compact
                 self._own_packets += self._handshake.send(self._hello())
-            case link.LinkDecline():
-                self._to_relay = True
+            case link.LinkDecline(compact):
+                self._to_relay, self._reads_compact = True, compact
+                stream.is_compact |= compact and self.acked
             case link.LinkResume(offset):
                 if not outbox.rewind(offset):
                     raise RefusedError(link.Refusal.NEW_STREAM, f"it asked for the impossible offset {offset}")
@@ -128,6 +134,7 @@ class Connection:
                 self.acked = True
                 linked = self._handshake.linked
                 self.stream.begin(linked=linked, takes_attributes=linked or self._to_relay)
+                self.stream.is_compact = self._reads_compact
             case link.LinkConfirm(offset):
                 if offset > outbox.confirmed and not outbox.confirm(offset):
                     raise ConnectionError(f"the collector confirmed the impossible offset {offset}")

@@ -4,6 +4,7 @@ from collections import deque
 from itertools import chain
 from typing import NamedTuple
 
+from layerscope_protocol import compact
 from layerscope_protocol.packing import END_OF_LIFE, HEADER
 
 _END_MARK = END_OF_LIFE.to_bytes(8, "little")
@@ -48,8 +49,14 @@ class _Chunk(NamedTuple):
         """The spans that end in whole packets below `offset`."""
         if offset >= self.end or not self.spans:
             return self.spans
-        # In a chunk of spans, the GUID of the event class occurs in their end marks alone.
-        return self.packets.count(_END_MARK, 0, self.boundary(offset, after=False) - self.start)
+        at = spans = 0
+        while (end := at + HEADER.size + HEADER.unpack_from(self.packets, at)[1]) <= offset - self.start:
+            if HEADER.unpack_from(self.packets, at)[0] == compact.PACKET:
+                spans += compact.COUNTS.unpack_from(self.packets, at + HEADER.size)[0]
+            else:  # In a chunk of spans, the GUID of the event class occurs in their end marks alone.
+                spans += self.packets.count(_END_MARK, at, end)
+            at = end
+        return spans
 
 
 class Outbox:

@@ -53,7 +53,8 @@ class Sender:
         self._settings = settings
         self._warnings = warnings
         self._transport = _transport_for(address, settings, forked=forked)
-        stream = Stream(source, self.ledger, process_metadata(), to_file=self._transport.is_file)
+        to_file = self._transport.is_file
+        stream = Stream(source, self.ledger, process_metadata(to_file=to_file), to_file=to_file)
         self._connection = Connection(stream, settings)
         self._doorbell = Doorbell()
         self._requests = Requests()

@@ -19,7 +19,7 @@ from layerscope._version import VERSION
 from layerscope_protocol import link, packets
 from layerscope_protocol.labels import CLIENT_INFO, escape_text
 from layerscope_protocol.messages import TimelineDirectory
-from layerscope_protocol.metadata import LINK_PACKET_VERSIONS, StreamMetadata
+from layerscope_protocol.metadata import COMPACT_PACKET_VERSIONS, LINK_PACKET_VERSIONS, StreamMetadata
 from layerscope_protocol.span_records import GUID_STRIDE
 
 FILE_PERIOD_US = 100_000
@@ -53,6 +53,8 @@ class Stream:
         self.sampler = CounterSampler(source.counters, source.queue)
         self.commands: deque[packets.Command] = deque()
         self.begun = self.finished = False
+        self.is_compact = False
+        """Whether spans go in compact packets from here on."""
         self._source = source
         self._queue = source.queue
         self._ledger = ledger
@@ -172,7 +174,8 @@ class Stream:
         records = queue.take(self._source.batch)
         batch = self.outbox.lend_buffer()
         backends = self._source.declarations.backends
-        size, ended, left_out, highest = kernel.encode(records, self._floor, backends, batch, self._takes_attributes)
+        form = self._takes_attributes, self.is_compact
+        size, ended, left_out, highest = kernel.encode(records, self._floor, backends, batch, *form)
         ledger.lost += left_out
         ledger.passed = max(ledger.passed, highest + GUID_STRIDE)
         if size or queue.active:
@@ -187,13 +190,14 @@ class Stream:
         self.outbox.add(b"".join(map(packets.encode, values)))
 
 
-def process_metadata() -> StreamMetadata:
+def process_metadata(*, to_file: bool) -> StreamMetadata:
+    """Nobody can tell what a file's reader will understand, so that has plain packets."""
     return StreamMetadata(
         pid=os.getpid(),
         info=CLIENT_INFO,
         software=f"layerscope {VERSION}",
         process=escape_text(_process_name()[:255]),
-        packet_versions=LINK_PACKET_VERSIONS,
+        packet_versions=LINK_PACKET_VERSIONS if to_file else COMPACT_PACKET_VERSIONS,
     )
 
 

@@ -1,4 +1,4 @@
-"""What a thread has used, for the twin. `client/kernel/usage.c` does the same, and also times garbage collections.
+"""What a thread has used, for the twin. `client/binding/usage.c` does the same, and also times garbage collections.
 
 The twin cannot time those: a callback that is written in Python would swallow a Ctrl-C that came during one. Nor
 does it read the memory at the ends of layers: in Python each reading lets go of the GIL, and may have to wait for it.
@@ -17,7 +17,7 @@ BRIEF_NS = 100_000
 """A reading takes two system calls. So one this recent stands for an inference's start, and a briefer one has none."""
 _LEAST_OFF_CPU_NS = 20_000
 _MEMORY_NS = 20_000_000
-"""A thread reads the resident memory no more often, unless the process has reached a new peak. In C it is 1 ms."""
+"""A thread reads the resident memory no more often, unless the process has reached a new peak. In C it is 4 ms."""
 _HIGH_WATER_UNIT = 1 if sys.platform == "darwin" else 1024
 _WHO = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     type=click.Choice(["text", "json", "raw"]),
     default="text",
     show_default=True,
-    help="json is one object a line; raw is the capture's own bytes.",
+    help="json is one object a line; raw is the capture, as plain Arm NN packets.",
 )
 @selecting.from_option
 @store_option
@@ -34,13 +34,13 @@ def command(source: str, format_: str, archive: Location | None, store: "Store")
     """
     found = find_one(store, source, archive, "a dump is of one stream")
     give_way_to(found)
-    from layerscope_server.render.packets import json_lines, text_lines
+    from layerscope_server.render.packets import as_plain, json_lines, text_lines
     from layerscope_server.sources.opening import open_stream
 
     if format_ == "raw" and sys.stdout.isatty():
         raise click.UsageError("The raw format is binary: redirect it to a file.")
     with open_stream(found) as capture:
         if format_ == "raw":
-            sys.stdout.buffer.writelines(capture.chunks())
+            sys.stdout.buffer.writelines(as_plain(capture.chunks()))
         else:
             sys.stdout.writelines((json_lines if format_ == "json" else text_lines)(capture.chunks()))

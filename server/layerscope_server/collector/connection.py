@@ -71,7 +71,9 @@ class Connection:
         speaks_another_protocol = end.error is not None and end.framer.order is None
         return not speaks_another_protocol
 
-    def send(self, command: Command) -> None:
+    def send(self, command: Command | link.LinkDecline) -> None:
+        if isinstance(command, link.LinkDecline):
+            return self.socket.queue(self._end.send(command))
         if isinstance(command, PeriodicSelection):
             self._counters.leave_to_user()
         self._queue_command(command)

@@ -4,6 +4,7 @@ from typing import Protocol
 
 import trio
 
+from layerscope_protocol.link import LinkDecline
 from layerscope_protocol.packets import Command
 from layerscope_server.collector.sinks import Sink
 from layerscope_server.store.manifest import Manifest
@@ -16,7 +17,7 @@ class Sender(Protocol):
     released: trio.Event
     """Set once it has no sink, and never will."""
 
-    def send(self, command: Command) -> None:
+    def send(self, command: Command | LinkDecline) -> None:
         """Pass a user's command to the runtime."""
 
     def interrupt(self, cause: str) -> None:

@@ -14,7 +14,7 @@ from layerscope_protocol import link
 from layerscope_protocol.framing import HEADER_SIZE, RawPacket
 from layerscope_protocol.handshake import RuntimeEnd, read_metadata
 from layerscope_protocol.messages import Layout
-from layerscope_protocol.metadata import LINK_PACKET_VERSIONS
+from layerscope_protocol.metadata import COMPACT_PACKET_VERSIONS
 from layerscope_protocol.packets import Ack, Command
 from layerscope_server.logs import log
 from layerscope_server.relay.spool import Spool
@@ -47,13 +47,16 @@ class _AttemptFailedError(Exception):
 class Forwarder:
     """The sender's end of a link, for one spool. It gives the collector's commands to `on_command`."""
 
-    def __init__(self, spool: Spool, upstream: Upstream, on_command: Callable[[Command], None]) -> None:
+    def __init__(
+        self, spool: Spool, upstream: Upstream, on_command: Callable[[Command | link.LinkDecline], None]
+    ) -> None:
         self.complete = False
         """Set once the runtime will add nothing more."""
         self.spool, self._upstream, self._on_command = spool, upstream, on_command
         self._layout = Layout(spool.manifest.byte_order)
         metadata = read_metadata(RawPacket(0, 0, spool.opening[HEADER_SIZE:]), self._layout)
-        self._metadata = dataclasses.replace(metadata, packet_versions=LINK_PACKET_VERSIONS)
+        self._metadata = dataclasses.replace(metadata, packet_versions=COMPACT_PACKET_VERSIONS)
+        self._offers_compact = metadata.offers_compact
         self._pause = FIRST_RETRY_SECONDS
         self._trouble: str | None = None  # the last one logged
         self._hurry = trio.Event()
@@ -115,7 +118,8 @@ class Forwarder:
         self, packet: Ack | Command | link.ToSender, stream: trio.abc.Stream, end: RuntimeEnd, nursery: trio.Nursery
     ) -> None:
         match packet:
-            case link.LinkAccept():
+            case link.LinkAccept(compact):
+                await self._agree_on_packets(compact)
                 await stream.send_all(end.send(self._hello()))
             case link.LinkResume(offset):
                 self._resume(offset)
@@ -132,6 +136,16 @@ class Forwarder:
                 raise _AttemptFailedError(f"the collector refused: {reason}")
             case _ if isinstance(packet, Command):
                 self._on_command(packet)
+
+    async def _agree_on_packets(self, reads_compact: bool) -> None:
+        """The runtime sends plain ones until now, so an older collector never gets what it cannot read."""
+        spool = self.spool
+        if spool.is_compact and not reads_compact:
+            raise _AttemptFailedError("the collector is older than the one that this stream began with: upgrade it")
+        if reads_compact and self._offers_compact and not (spool.is_compact or self.complete):
+            spool.is_compact = True
+            await trio.to_thread.run_sync(spool.save_manifest)
+            self._on_command(link.LinkDecline(compact=True))
 
     def _hello(self) -> link.LinkHello:
         spool, manifest = self.spool, self.spool.manifest

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import trio
 
-from layerscope_protocol.link import Refusal
+from layerscope_protocol.link import LinkDecline, Refusal
 from layerscope_protocol.packets import Command
 from layerscope_server import text
 from layerscope_server.collector.acceptor import Acceptor
@@ -79,7 +79,7 @@ class Relay:
             log.warning("%s will be sent at the next start", text.plural(len(self._forwarders), "spool"))
 
     def _start_forwarding(self, spool: Spool, sender: Sender | None) -> Forwarder:
-        def pass_back(command: Command) -> None:
+        def pass_back(command: Command | LinkDecline) -> None:
             if sender and sender.sink:
                 sender.send(command)
 

@@ -59,6 +59,7 @@ class Spool:
         self._saving = threading.Lock()
         self.stream_id = secrets.token_bytes(STREAM_ID_SIZE)
         self.size = 0
+        self.is_compact = False  # whether its runtime has been told that it may send compact packets
         self.refused = 0  # later runtimes that the relay had no room for
         self._base = 0  # where the current stream starts in the segments
         self._prelude = 0  # how many bytes of definitions it opens with
@@ -88,7 +89,7 @@ class Spool:
         self.path = path
         self.stream_id = bytes.fromhex(saved["stream_id"])
         self.size = size
-        self.refused = saved["refused"]
+        self.refused, self.is_compact = saved["refused"], saved.get("compact", False)
         self._base, self._prelude = saved["base"], saved["prelude"]
         self._confirmed = max(segments[0], self._base)
         self._definitions_size = definitions_size
@@ -186,6 +187,7 @@ class Spool:
                 "base": self._base,
                 "prelude": self._prelude,
                 "refused": self.refused,
+                "compact": self.is_compact,
                 "manifest": dataclasses.asdict(self.manifest),
             }
             write_json(self.path / "spool.json", saved)

@@ -8,16 +8,38 @@ from collections.abc import Iterable, Iterator
 from enum import Enum
 from typing import Any
 
+from layerscope_protocol import compact
 from layerscope_protocol.dialect import Dialect
 from layerscope_protocol.errors import RemoteProtocolError
 from layerscope_protocol.framing import HEADER_SIZE, Framer, PacketType, RawPacket
 from layerscope_protocol.messages import decode_messages
+from layerscope_protocol.span_encoder import expanded
+from layerscope_protocol.span_records import END
 from layerscope_server.text import printable
 
 Entry = dict[str, Any]
 """`offset`; one of `packet`, `message` and `error`; and the fields."""
 
-_GUIDS = ("guid", "name", "head", "tail", "attribute")
+_GUIDS = ("guid", "name", "head", "tail", "attribute", "task", "failure")
+_KINDS = ("execution", "inference", "load")
+
+
+def as_plain(chunks: Iterable[bytes]) -> Iterator[bytes | memoryview]:
+    """The same bytes, but with timeline packets in place of each compact one. What cannot be read stays as it is."""
+    framer, unframed = Framer(watch={PacketType.SPANS}), b""
+    for chunk in chunks:
+        frames, at = framer.feed(chunk), 0
+        for raw in frames.packets:
+            plain, fault = expanded(raw.body)
+            if not fault and framer.order == "little":
+                yield from (frames.data[at : raw.offset - frames.offset], plain)
+                at = raw.end - frames.offset
+        yield frames.data[at:]
+        unframed = (unframed + chunk)[len(frames.data) :]
+        if framer.error:
+            yield unframed
+            unframed = b""
+    yield unframed
 
 
 def json_lines(chunks: Iterable[bytes]) -> Iterator[str]:
@@ -69,9 +91,25 @@ def _packet(raw: RawPacket, dialect: Dialect) -> Iterator[Entry]:
         yield {"offset": raw.offset, "packet": "timeline", "length": len(raw.body)}
         for offset, message in decode_messages(raw.body, dialect.layout, raw.offset + HEADER_SIZE):
             yield {"offset": offset, "message": _title(message), **_plain(message)}
+    elif raw.word0 == PacketType.SPANS:
+        yield {"offset": raw.offset, "packet": "spans", "length": len(raw.body)}
+        try:
+            for edge in compact.edges_in(raw.body):
+                yield {"offset": raw.offset, **_edge(edge)}
+        except compact.UnreadableError as error:
+            raise RemoteProtocolError(raw.offset, f"bad spans packet: {error}") from None
     else:
         packet = dialect.decode(raw)
         yield {"offset": raw.offset, "packet": _title(packet), "length": len(raw.body), **_plain(packet)}
+
+
+def _edge(edge: compact.Edge) -> Entry:
+    shared = {"guid": edge.guid, "timestamp": edge.time, "thread": edge.thread}
+    if edge.kind == END:
+        return {"message": "end", **shared} | ({"failure": edge.subject} if edge.subject else {})
+    further = {"head": edge.head, "task": edge.task, "device_time": edge.device}
+    shared |= {key: value for key, value in further.items() if value}
+    return {"message": "start", "kind": _KINDS[edge.kind], "subject": edge.subject, **shared}
 
 
 def _title(value: object) -> str:

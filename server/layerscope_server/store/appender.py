@@ -10,13 +10,14 @@ from pathlib import Path
 
 from layerscope_server.store.files import append_whole, locked, sync
 from layerscope_server.store.folder import Store
-from layerscope_server.store.manifest import Ending, Manifest
+from layerscope_server.store.manifest import COMPACT_FORMAT, Ending, Manifest
 from layerscope_server.store.recording import OPEN, SUFFIXES, Recording
 from layerscope_server.store.repair import repair, seal, stream_size
 
 # A report indexes the open segment itself, so these bound its work; smaller ones make more files.
 SEGMENT_BYTES = 64 << 20
 SEGMENT_SECONDS = 300.0
+_COMPACT_SHARE = 8  # An eighth of the bytes is about a million spans, against a quarter of that in plain packets.
 _LOCK_TRIES = 20  # a process that only looks at the lock holds it for an instant
 
 
@@ -44,7 +45,7 @@ class Appender:
         self.manifest_changed = False
         self.size = 0
         self._on_seal = on_seal
-        self._segment_bytes = segment_bytes
+        self._segment_bytes = segment_bytes // _COMPACT_SHARE if manifest.format == COMPACT_FORMAT else segment_bytes
         self._file: io.FileIO | None = None
         self._segment_start = 0
         self._segment_deadline = 0.0

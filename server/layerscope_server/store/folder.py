@@ -41,7 +41,7 @@ class Store:
     def _check_format(self) -> bool:
         path = self.path / "store.json"
         try:
-            check_format(read_json(path).get("format"), path)
+            check_format(read_json(path).get("format"), path, FORMAT)
         except OtherFormatError:
             raise
         except (FileNotFoundError, InputError):  # Each manifest states the format too.

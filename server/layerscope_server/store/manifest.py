@@ -14,7 +14,8 @@ from layerscope_server.errors import InputError
 from layerscope_server.fields import known_fields
 from layerscope_server.store.files import read_json, write_json
 
-FORMAT = 1
+FORMAT, COMPACT_FORMAT = 1, 2
+"""A recording that may have compact packets has the second, as the first release would find no spans in those."""
 
 
 class OtherFormatError(InputError):
@@ -88,7 +89,8 @@ class Manifest:
 
     @classmethod
     def for_stream(cls, metadata: StreamMetadata, peer: str) -> "Manifest":
-        return cls(peer=peer, process=metadata.process, pid=metadata.pid, software=metadata.software)
+        format_ = COMPACT_FORMAT if metadata.offers_compact else FORMAT
+        return cls(format=format_, peer=peer, process=metadata.process, pid=metadata.pid, software=metadata.software)
 
     @classmethod
     def for_connection(cls, metadata: StreamMetadata, peer: str, order: ByteOrder, tags: dict[str, str]) -> "Manifest":
@@ -115,10 +117,10 @@ class Manifest:
         write_json(path, dataclasses.asdict(self), durably=durably)
 
 
-def check_format(found: object, path: Path) -> None:
+def check_format(found: object, path: Path, newest: int = COMPACT_FORMAT) -> None:
     if not isinstance(found, int):
         raise InputError(f"{path} is damaged: it states no format")
-    if found != FORMAT:
+    if not FORMAT <= found <= newest:
         raise OtherFormatError(
-            f"{path} has store format {found!r}, and this layerscope reads {FORMAT}: upgrade layerscope"
+            f"{path} has store format {found!r}, and this layerscope reads up to {newest}: upgrade layerscope"
         )

@@ -76,7 +76,7 @@ class Fact(IntEnum):
     LINK = 3  # head, layer, role
     MARK = 4  # network, time, role
     ADOPTION = 5  # workload that has already run, its layer
-    UNREADABLE = 6  # position of the message, end of its packet
+    UNREADABLE = 6  # position of the message, end of its packet, and 1 if that is a compact one
 
 
 class SpanKind(IntEnum):

@@ -27,6 +27,7 @@ from layerscope_protocol.handshake import read_metadata
 from layerscope_protocol.labels import CLIENT_INFO
 from layerscope_protocol.link import LinkLoss
 from layerscope_protocol.messages import unreadable_message
+from layerscope_protocol.span_encoder import expanded
 from layerscope_server.fields import known_fields
 from layerscope_server.timeline import codes, kernel
 from layerscope_server.timeline.attributes import AttributeRows, Attributes
@@ -39,7 +40,7 @@ from layerscope_server.timeline.summary import Summary
 _ZEROS = re.compile(rb"\0*+")
 _FACT = struct.Struct("=4Q")
 _READ_SIZE = 1 << 18  # stays in the processor's cache between the read and the scan
-_BATCH_SIZE = 1 << 23
+_BATCH_SIZE, _BATCH_SPANS = 1 << 23, 60_000  # The second is for compact packets.
 
 
 class Batch(NamedTuple):
@@ -99,7 +100,7 @@ class Indexer:
             held = end - used
             if used:
                 buffer[:held] = buffer[used:end]
-            if self.summary.bytes >= due:
+            if self.summary.bytes >= due or self._kernel.waiting() >= _BATCH_SPANS:
                 due = self.summary.bytes + _BATCH_SIZE
                 yield self._take()
         self._unfinished = bytes(buffer[:held])
@@ -165,7 +166,7 @@ class Indexer:
             raw = RawPacket(base + at, word0, bytes(data[at + HEADER_SIZE : end]))
             if not self._dialect:
                 self._open(raw, Dialect(order))
-            elif word0 == PacketType.TIMELINE and self._dialect.decodes(raw):
+            elif word0 in (PacketType.TIMELINE, PacketType.SPANS) and self._dialect.decodes(raw):
                 end = self._scan(data, at, base, self._dialect)
             elif not word0 | length and (zeros := _ZEROS.match(data, at)):
                 end = zeros.end() - (zeros.end() - at) % HEADER_SIZE  # as a power cut leaves, by the megabyte
@@ -189,7 +190,10 @@ class Indexer:
         self.summary.has_timeline = True
         end, facts = self._kernel.scan(data, at, dialect.order == "big", dialect.thread_id_size)
         for fact, first, second, third in _FACT.iter_unpack(facts):
-            if fact == Fact.UNREADABLE:
+            if fact == Fact.UNREADABLE and third:
+                cause = expanded(bytes(data[first:second]))[1]
+                self.summary.add_problem(RemoteProtocolError(base + first, f"bad spans packet: {cause}"))
+            elif fact == Fact.UNREADABLE:
                 self.summary.add_problem(unreadable_message(data[first:second], dialect.layout, base + first))
             else:
                 self.definitions.learn(fact, first, second, third, data)

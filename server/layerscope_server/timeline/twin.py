@@ -8,8 +8,10 @@ from array import array
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from layerscope_protocol import compact
 from layerscope_protocol.framing import HEADER_SIZE, MAX_BODY, PacketType
 from layerscope_protocol.messages import Link
+from layerscope_protocol.span_encoder import messages_of
 from layerscope_server.timeline.codes import (
     DEFINITION_TAGS,
     ENTITY_TYPES,
@@ -110,7 +112,7 @@ class Ingest:
             self._restore(state)
 
     def scan(self, data: memoryview, at: int, big_endian: bool, thread_id_size: int) -> tuple[int, bytes]:
-        """Read whole timeline packets from `at`. Gives where they stop, and the facts found in them."""
+        """Read whole timeline and compact packets from `at`. Gives where they stop, and the facts found in them."""
         prefix = ">" if big_endian else "<"
         header = struct.Struct(prefix + "II")
         word, bodies = struct.Struct(prefix + "I"), _message_bodies(prefix, thread_id_size)
@@ -119,13 +121,24 @@ class Ingest:
         while at + HEADER_SIZE <= len(data):
             word0, length = header.unpack_from(data, at)
             end = at + HEADER_SIZE + length
-            if word0 != PacketType.TIMELINE or length > MAX_BODY or end > len(data):
+            if word0 not in (PacketType.TIMELINE, PacketType.SPANS) or length > MAX_BODY or end > len(data):
                 break
-            stop = self._messages(data, at + HEADER_SIZE, end, word, bodies)
-            if stop < end:
+            if word0 == PacketType.SPANS:
+                self._compact(bytes(data[at + HEADER_SIZE : end]), at + HEADER_SIZE)
+            elif (stop := self._messages(data, at + HEADER_SIZE, end, word, bodies)) < end:
                 self._tell(Fact.UNREADABLE, stop, end)
             at = end
         return at, self._facts.tobytes()
+
+    def _compact(self, body: bytes, at: int) -> None:
+        """As the messages that it stands for."""
+        word, bodies = struct.Struct("<I"), _message_bodies("<", 4)
+        try:
+            for edge in compact.edges_in(body):
+                messages = messages_of(*edge)
+                self._messages(memoryview(messages), 0, len(messages), word, bodies)
+        except compact.UnreadableError:
+            self._tell(Fact.UNREADABLE, at, at + len(body), 1)
 
     def take(self, inferences: bool, /) -> list[bytes]:
         """The inferences that have finished since the last call, or all other spans, by column."""
@@ -133,6 +146,10 @@ class Ingest:
         columns = [array(code, [row[i] for row in rows]).tobytes() for i, code in enumerate(SPAN_COLUMNS.values())]
         rows.clear()
         return columns
+
+    def waiting(self) -> int:
+        """How many spans there are to take."""
+        return len(self._inference_rows) + len(self._other_rows)
 
     def forget(self, guids: bytes, /) -> None:
         """Drop these networks and layers, given as 64-bit words, and the layers' lasting workloads."""

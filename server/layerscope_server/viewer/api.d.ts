@@ -388,7 +388,7 @@ interface Rate {
 
 interface Efficiency {
   total: Rate;
-  roofs: [dtype: string | null, flops_per_second: number][];
+  roofs: [dtype: string, flops_per_second: number][];
   bytes_per_second: number | null;
   blocks: Paged<Rate>;
   dots: Paged<Rate>;

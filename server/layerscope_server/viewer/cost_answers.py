@@ -33,7 +33,7 @@ def _efficiency(efficiency: Efficiency) -> Json:
     dtypes = sorted({rate.dtype for rate in longest if rate.dtype in peaks.flops_per_second}, key=str) if peaks else []
     return {
         "total": _row(efficiency.total),
-        "roofs": [[dtype, peak_rate(peaks, dtype)] for dtype in dtypes or [None]] if peaks else [],
+        "roofs": [[dtype, peak_rate(peaks, dtype)] for dtype in dtypes or [""]] if peaks else [],
         "bytes_per_second": peaks and peaks.bytes_per_second,
         "blocks": page(efficiency.blocks, 0, LIST_BYTES, _row),
         "dots": page([rate for rate in longest if rate.flops and rate.bytes], 0, LIST_BYTES, _row),
