@@ -20,7 +20,7 @@ def use_compiled(module: str) -> bool:
     return True
 
 
-def span_encoder() -> Callable[[bytes, int, dict[int, bytes], bytearray], tuple[int, int, int, int]]:
+def span_encoder() -> Callable[[bytes, int, dict[int, bytes], bytearray, bool, bool], tuple[int, int, int, int]]:
     """`layerscope_protocol.span_encoder.encode`, compiled if it can be."""
     module = SPAN_KERNEL if use_compiled(SPAN_KERNEL) else "layerscope_protocol.span_encoder"
     return importlib.import_module(module).encode  # type: ignore[no-any-return]

@@ -1,10 +1,10 @@
 """What an importer is given, and what it gives back."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from layerscope_protocol.labels import CLIENT_INFO, escape_text
-from layerscope_protocol.metadata import StreamMetadata
+from layerscope_protocol.metadata import ARMNN_PACKET_VERSIONS, COMPACT_PACKET_VERSIONS, StreamMetadata
 from layerscope_protocol.packets import encode
 from layerscope_server.importers.stream import StreamWriter
 
@@ -32,12 +32,16 @@ class Conversion:
     pid: int = 0
     notes: list[str] = field(default_factory=list)
     """Complete once `write` has ended."""
+    is_compact: bool = False
+    """Whether its spans go in compact packets, which are much quicker to store by the million."""
 
     def packets(self, process: str, progress: Callable[[float], None]) -> Iterator[bytes]:
         """The whole stream. `progress` is told the share that has been written."""
         name = escape_text(process[:255])
-        yield encode(StreamMetadata(pid=self.pid & 0xFFFFFFFF, info=CLIENT_INFO, software=self.software, process=name))
-        writer = StreamWriter()
+        about = StreamMetadata(pid=self.pid & 0xFFFFFFFF, info=CLIENT_INFO, software=self.software, process=name)
+        versions = COMPACT_PACKET_VERSIONS if self.is_compact else ARMNN_PACKET_VERSIONS
+        yield encode(replace(about, packet_versions=versions))
+        writer = StreamWriter(is_compact=self.is_compact)
         for share in self.write(writer):
             if writer.full:
                 yield writer.take()

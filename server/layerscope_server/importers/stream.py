@@ -20,7 +20,8 @@ _KINDS = {bool: Kind.BOOLEAN, int: Kind.INTEGER, float: Kind.FLOAT, str: Kind.TE
 class StreamWriter:
     """Takes networks, layers and the ends of spans, and gives packets. Each is known by a GUID, with 0 for none."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_compact: bool = False) -> None:
+        self._is_compact = is_compact
         self._guids = dynamic_guids(1)
         self._span_guids = itertools.count(FIRST_GUID, GUID_STRIDE)
         self._layer_of_workload: dict[int, int] = {}
@@ -131,7 +132,7 @@ class StreamWriter:
 
     def take(self) -> bytes:
         spans = bytearray()
-        size = span_encoder()(bytes(self._records), 0, {}, spans)[0]
+        size = span_encoder()(bytes(self._records), 0, {}, spans, True, self._is_compact)[0]
         self._records.clear()
         bodies, self._attributes = self._attributes, [bytearray()]
         attributes = b"".join(HEADER.pack(PACKET, len(body)) + body for body in bodies if body)

@@ -46,7 +46,7 @@ def convert(name: str, table: Table, notes: list[str], cut_among: str | None) ->
         trace = _Trace(table, notes, cut_among)
     except ValueError as error:
         raise InputError(f"cannot use {name}: {error}") from None
-    return Conversion(software="torch.profiler trace", write=trace.write, pid=trace.pid, notes=notes)
+    return Conversion(software="torch.profiler trace", write=trace.write, pid=trace.pid, notes=notes, is_compact=True)
 
 
 class _Trace:

@@ -53,7 +53,8 @@ def convert(name: str, table: Table, notes: list[str]) -> Conversion:
         subjects = [(writer.span_name(name or ""), EXECUTION, False) for _, name in kinds]
         return forest.write(writer, subjects, rows < len(table.arguments), describe)
 
-    return Conversion(software="Chrome trace", write=write, pid=as_number(tracks[track[0]][0]) or 0, notes=notes)
+    pid = as_number(tracks[track[0]][0]) or 0
+    return Conversion(software="Chrome trace", write=write, pid=pid, notes=notes, is_compact=True)
 
 
 def _plain_values(arguments: bytes) -> dict[str, str | int | float | bool]:
