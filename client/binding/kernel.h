@@ -104,6 +104,34 @@ static inline void spoil(Span *inference)
         inference->fate = DROPPED;
 }
 
+/* clock.c */
+typedef struct {
+    bool has_ticks, is_steady;
+    uint64_t ticks, trusted; /* At the latest true reading, and for how many more that one serves. */
+    uint64_t rate;           /* Nanoseconds for 2**32 ticks. */
+    int64_t time, latest;
+} Clock;
+
+extern Clock span_clock;
+void clock_init(void);
+
+#if defined(__x86_64__) && defined(__linux__)
+#define HAS_TICKS
+int64_t reset_clock(uint64_t before);
+
+static inline int64_t span_time(void)
+{
+    if (!span_clock.has_ticks)
+        return now();
+    uint64_t ticks = __builtin_ia32_rdtsc(), passed = ticks - span_clock.ticks;
+    int64_t time = passed < span_clock.trusted ? span_clock.time + (int64_t)(passed * span_clock.rate >> 32)
+                                               : reset_clock(ticks);
+    return span_clock.latest = time > span_clock.latest ? time : span_clock.latest;
+}
+#else
+#define span_time now
+#endif
+
 /* module.c */
 PyObject *call_back(PyObject *callback, PyObject *const *arguments, size_t count);
 

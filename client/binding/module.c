@@ -49,6 +49,7 @@ PyMODINIT_FUNC PyInit__span_kernel(void)
         !(decorate = import_from(slow_paths, "decorate")) || context_init() < 0)
         return NULL;
     ls_know_labels();
+    clock_init();
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddType(module, &QueueType) < 0 || PyModule_AddType(module, &SiteType) < 0 ||
                    PyModule_AddType(module, &SpanType) < 0 || add_span_methods() < 0))

@@ -108,7 +108,7 @@ static inline bool push_start(Span *span, uint64_t head, int workloads)
     span->root = root;
     span->workloads = workloads;
     *record = (Record){guid, root, head, subject, 0, span->thread, (uint8_t)site->kind, span->lane, span->device};
-    record->time = span->start < 0 ? now() : span->start;
+    record->time = span->start < 0 ? span_time() : span->start;
     if (site->kind == INFERENCE && span->start < 0 && queue->measures_usage)
         usage_begin(span, (int64_t)record->time);
     return true;
@@ -256,7 +256,7 @@ PyObject *span_exit(Span *span, PyObject *exception_type)
     }
     if (!span->open)
         Py_RETURN_NONE;
-    int64_t end = span->guid ? now() : 0;
+    int64_t end = span->guid ? span_time() : 0;
     if (span->start >= 0)
         end = span->end >= 0 ? span->end : Py_MAX(end, span->start);
     span->ended_at = end;

@@ -202,24 +202,6 @@ typedef enum { ENCODED, NOT_WRITTEN, BAD_RECORD } Outcome;
 /* Appends whole packets. `records` need not be aligned. */
 Outcome ls_encode(Encoding *encoding, Packets *packets, const void *records, size_t count);
 
-/* compact.c */
-
-enum { MOST_NESTED = 64 };
-
-/* The compact packet that is being filled. It is empty if `steps_size` is 0. */
-typedef struct {
-    size_t steps_size, times_size;
-    uint32_t ended, thread;
-    uint64_t guid, subject, time, task;
-    unsigned depth;
-    uint64_t open[MOST_NESTED];
-    char steps[PACKET_SIZE], times[PACKET_SIZE];
-} Compact;
-
-/* Both give false if there is no memory. */
-bool ls_add_compact(Compact *compact, Packets *packets, const Record *record);
-bool ls_flush_compact(Compact *compact, Packets *packets);
-
 #pragma GCC visibility pop
 
 #endif

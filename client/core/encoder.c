@@ -1,6 +1,8 @@
 /* Turns queued records into packets. A test holds its bytes to the schemas. */
 #include "core.h"
 
+#include "compact.h"
+
 static inline bool write_start(Packets *packets, const Record *record)
 {
     uint64_t guid = record->guid;
@@ -96,30 +98,32 @@ static Outcome write_attributes(const Encoding *encoding, Packets *packets, cons
 Outcome ls_encode(Encoding *encoding, Packets *packets, const void *records, size_t count)
 {
     Outcome outcome = encoding->with_attributes ? write_attributes(encoding, packets, records, count) : ENCODED;
-    Compact compact;
-    compact.steps_size = 0;
+    Encoding own = *encoding; /* which no byte that is written can change */
+    Compact compact = {0};
+    CompactRoom room;
     bool written = true;
     for (size_t at = 0; written && outcome == ENCODED && at < count; at++) {
         Record record;
         memcpy(&record, (const char *)records + at * sizeof record, sizeof record);
-        if (record.guid > encoding->highest)
-            encoding->highest = record.guid;
-        if (record.root < encoding->floor || record.kind == ATTRIBUTE) {
-            encoding->left_out += record.kind == END;
+        if (record.guid > own.highest)
+            own.highest = record.guid;
+        if (record.root < own.floor || record.kind == ATTRIBUTE) {
+            own.left_out += record.kind == END;
         } else if (record.kind == WORKLOAD) {
-            written = ls_flush_compact(&compact, packets) && write_workload(encoding, packets, &record);
+            written = flush_compact(&compact, &room, packets) && write_workload(encoding, packets, &record);
         } else if (record.kind > END || (record.kind != END && record.lane > LANES)) {
             outcome = BAD_RECORD;
         } else {
-            encoding->ended += record.kind == END;
-            if (record.head < encoding->floor || record.head == record.guid)
+            own.ended += record.kind == END;
+            if (record.head < own.floor || record.head == record.guid)
                 record.head = 0;
-            written = encoding->compact    ? ls_add_compact(&compact, packets, &record)
+            written = own.compact          ? add_compact(&compact, &room, packets, &record)
                       : record.kind == END ? write_end(packets, &record)
                                            : write_start(packets, &record);
         }
     }
-    written = written && ls_flush_compact(&compact, packets);
+    written = written && flush_compact(&compact, &room, packets);
     ls_commit(packets);
+    *encoding = own;
     return written ? outcome : NOT_WRITTEN;
 }

@@ -1,7 +1,7 @@
 """The compact packet, which has the starts and ends of spans in a few bytes each. This imports no `construct`.
 
 It stands for the timeline messages that `span_encoder` would otherwise write. Its schema is in `compact_schema`, and
-`client/core/compact.c` writes the same bytes. Each packet is read on its own, so any may be lost or sent again.
+`client/core/compact.h` writes the same bytes. Each packet is read on its own, so any may be lost or sent again.
 """
 
 import struct

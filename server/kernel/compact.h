@@ -43,6 +43,28 @@ static inline void mark_now(Ingest *k, u64 guid, u64 number, u64 time, u64 threa
     mark(k, guid, own(guid, number), role);
 }
 
+/* Most spans are a familiar layer's, and end before anything else happens. Those need no node of their own.
+ * This gives false, and does nothing, unless the longer way would come to just the same. */
+static inline bool add_leaf(Ingest *k, Node *span, u64 subject) {
+    bool is_usual = span->guid > k->highest_guid && !k->event.held && k->pools[POOL_OPEN].count < k->max_open &&
+                    span->start <= span->end && span->end <= INT64_MAX;
+    Node *parent = is_usual ? find_span(k, span->parent) : NULL;
+    Node *workload = parent ? find_typed(k, subject, ROLE_WORKLOAD) : NULL;
+    if (!workload || workload->pool != POOL_PINNED || !(workload->flags & FLAG_RAN) || parent->pool != POOL_OPEN)
+        return false;
+    span->type = ROLE_WORKLOAD_EXECUTION;
+    span->network = parent->network;
+    span->inference = parent->inference;
+    span->layer = workload->layer == NONE ? subject : workload->layer;
+    span->flags = parent->flags & (FLAG_LOADING | FLAG_PRESUMED);
+    if (workload->layer == NONE) span->flags |= workload->flags & FLAG_NAMED;
+    if (parent != k->pools[POOL_OPEN].newest) move_node(k, parent, POOL_OPEN);
+    if (!parent->running) parent->running_since = span->start;
+    add_row(k, span, 0);
+    add_child(k, parent, span->start, span->end);
+    return true;
+}
+
 /* Gives false if it could not be read to its end. */
 static bool compact_spans(Ingest *k, const uint8_t *body, size_t size) {
     static const u64 types[] = {ROLE_WORKLOAD_EXECUTION, ROLE_INFERENCE, ROLE_NETWORK_LOAD};
@@ -72,6 +94,17 @@ static bool compact_spans(Ingest *k, const uint8_t *body, size_t size) {
         subject += change(&steps);
         if (steps.failed || times.failed) return false;
         latest = guid;
+        bool ends_next = depth < MOST_NESTED && steps.at < steps.end && *steps.at == END_KIND;
+        if (ends_next && types[kind] == ROLE_WORKLOAD_EXECUTION && head && !(step & ON_DEVICE)) {
+            Bytes later = times;
+            Node leaf;
+            leaf.guid = guid, leaf.parent = head, leaf.task = task ? task : NONE, leaf.thread = thread;
+            leaf.start = time, leaf.end = time + change(&later);
+            if (!later.failed && add_leaf(k, &leaf, subject)) {
+                steps.at++, times = later, time = leaf.end;
+                continue;
+            }
+        }
         if (depth < MOST_NESTED) open[depth++] = guid;
         set_type(k, obtain(k, guid), types[kind]);
         evict_both(k);

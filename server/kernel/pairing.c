@@ -273,11 +273,7 @@ static inline uint8_t kind_of(const Node *span) {
     return span->flags & FLAG_LOADING ? KIND_LOAD : KIND_EXECUTION;
 }
 
-static inline void finish(Ingest *k, Node *span) {
-    if (span->end < span->start) {
-        abandon(k, span);
-        return;
-    }
+static inline void add_row(Ingest *k, const Node *span, u64 children_ns) {
     uint8_t kind = kind_of(span);
     uint8_t bytes[BYTE_COUNT] = {
         [BYTE_KIND] = kind,
@@ -294,13 +290,21 @@ static inline void finish(Ingest *k, Node *span) {
         [WORD_TASK] = span->task,
         [WORD_START_NS] = span->start,
         [WORD_DURATION_NS] = span->end - span->start,
-        [WORD_CHILDREN_NS] = children_time(k, span),
+        [WORD_CHILDREN_NS] = children_ns,
     };
     Rows *rows = &k->rows[kind == KIND_INFERENCE ? INFERENCE_ROWS : OTHER_ROWS];
     if (rows->count == rows->capacity) grow_rows(k, rows);
     size_t row = rows->count++;
     for (int i = 0; i < BYTE_COUNT; i++) rows->bytes[i][row] = bytes[i];
     for (int i = 0; i < WORD_COUNT; i++) rows->words[i][row] = words[i];
+}
+
+static inline void finish(Ingest *k, Node *span) {
+    if (span->end < span->start) {
+        abandon(k, span);
+        return;
+    }
+    add_row(k, span, children_time(k, span));
     Node *parent = release(k, span);
     if (parent) add_child(k, parent, span->start, span->end);
 }

@@ -5,6 +5,7 @@ import sys
 
 ALL = (
     "collector",
+    "compact",
     "client",
     "runtimes",
     "attributes",

@@ -168,7 +168,7 @@ def connected(make_loop):
     from layerscope._spans.kernel import COMPILED
 
     with helper_process("sink") as port, layerscope.connect(f"127.0.0.1:{port}") as client:
-        figures = measure(make_loop(client), 50_000 if COMPILED else 5000, finish=client.flush)
+        figures = measure(make_loop(client), 100_000 if COMPILED else 5000, finish=client.flush)
     stats = client.stats()
     assert stats.sent == stats.recorded > 0, stats
     return figures | {"compiled": COMPILED}

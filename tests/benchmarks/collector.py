@@ -88,7 +88,7 @@ def warm_server(folder, *arguments, **options):
         tempfile.TemporaryDirectory(dir=folder) as store,
         program.Server(Path(store), *arguments, **options) as server,
     ):
-        if not options:
+        if "prefix" not in options:
             send(server, lambda sock: [sock.sendall(piece) for piece in synthetic(10)])
         yield server
 

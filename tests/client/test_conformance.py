@@ -76,7 +76,8 @@ def test_packet_sizes(connect, collector):
     client = connect(collector.address)
     run_as_armnn(client, ["input", "activation", "output"], 1)
     run_as_armnn(client, ["input", "", "activation", "output"], 1)
-    assert sizes(collector.accept(link=False).recording(client))[-6:] == [
+    found = sizes(collector.accept(link=False).recording(client))
+    assert found[-6:] == [
         164,
         164,
         976 + 8 * 4,

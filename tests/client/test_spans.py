@@ -239,3 +239,18 @@ def test_sampling_does_not_fall_into_step_with_the_workload(connect, collector):
     paths = collector.accept().recording(client).paths
     assert 45 <= paths.count("net/odd") <= 55
     assert 45 <= paths.count("net/even") <= 55
+
+
+def test_a_spans_times_are_those_of_the_monotonic_clock(client, finish):
+    """Over long enough for the compiled kernel to start counting the processor's ticks."""
+    around, until = [], time.monotonic() + 0.06
+    while time.monotonic() < until:
+        for _ in range(5):
+            before = time.monotonic_ns()
+            with client.span("span"):
+                inside = time.monotonic_ns()
+            around.append((before, inside, time.monotonic_ns()))
+        time.sleep(0.001)
+    for span, (before, inside, after) in zip(finish().spans, around, strict=True):
+        assert before - 500 <= span.start.timestamp <= inside + 500
+        assert inside - 500 <= span.end.timestamp <= after + 500

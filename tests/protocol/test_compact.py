@@ -37,7 +37,7 @@ def packets_of(records, is_compact):
 
 def test_a_packet_written_by_hand():
     writer = compact.Writer()
-    assert not any([writer.add(edge) for edge in EDGES])
+    assert not any(map(writer.add, EDGES))
     assert (writer.body(), list(compact.edges_in(BODY))) == (BODY, EDGES)
     steps = [(0x0D, 100, 7, None, None, None, 2), (0, *[None] * 5, 3), (0x13, None, None, 9, *[None] * 3)]
     spans = Spans(2, tuple(itertools.starmap(Step, [*steps, (3, *[None] * 6)])), (1000, 5, 100, -1))

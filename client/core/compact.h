@@ -1,9 +1,21 @@
-/* Writes starts and ends as compact packets, as compact.py does. */
-#include "core.h"
+/* Writes starts and ends as compact packets, as compact.py does. It is part of encoder.c, to be inlined. */
 
 enum { OWN_GUID = 4, OWN_THREAD = 8, OWN_HEAD = 16, FAILED = 16, OWN_TASK = 32, ON_DEVICE = 64 };
 /* With its two counts, a packet this full has room for any one more step and its time. */
-enum { FULL = PACKET_SIZE - HEADER_SIZE - 8 - 64 };
+enum { FULL = PACKET_SIZE - HEADER_SIZE - 8 - 64, MOST_NESTED = 64 };
+
+typedef struct {
+    uint64_t open[MOST_NESTED];
+    char steps[PACKET_SIZE], times[PACKET_SIZE];
+} CompactRoom;
+
+/* The packet that is being filled. It is apart from its room, so that it can stay in registers. */
+typedef struct {
+    size_t steps_size, times_size;
+    uint32_t ended, thread;
+    uint64_t guid, subject, time, task;
+    unsigned depth;
+} Compact;
 
 static inline char *put_varint(char *at, uint64_t value)
 {
@@ -15,27 +27,26 @@ static inline char *put_varint(char *at, uint64_t value)
 
 static inline char *put_change(char *at, uint64_t change) { return put_varint(at, change << 1 ^ -(change >> 63)); }
 
-bool ls_flush_compact(Compact *compact, Packets *packets)
+/* This and the next give false if there is no memory. */
+static inline bool flush_compact(Compact *compact, const CompactRoom *room, Packets *packets)
 {
     if (!compact->steps_size)
         return true;
     char *at = ls_reserve(packets, SPANS, 8 + compact->steps_size + compact->times_size);
     if (at) {
         at = put32(put32(at, compact->ended), (uint32_t)compact->steps_size);
-        memcpy(at, compact->steps, compact->steps_size);
-        memcpy(at + compact->steps_size, compact->times, compact->times_size);
+        memcpy(at, room->steps, compact->steps_size);
+        memcpy(at + compact->steps_size, room->times, compact->times_size);
         ls_commit(packets);
     }
-    compact->steps_size = 0;
+    *compact = (Compact){0};
     return at;
 }
 
-bool ls_add_compact(Compact *compact, Packets *packets, const Record *record)
+static inline bool add_compact(Compact *compact, CompactRoom *room, Packets *packets, const Record *record)
 {
-    if (!compact->steps_size)
-        memset(compact, 0, offsetof(Compact, open));
-    char *first = compact->steps + compact->steps_size, *at = first + 1;
-    uint64_t guid = record->guid, innermost = compact->depth ? compact->open[compact->depth - 1] : 0;
+    char *first = room->steps + compact->steps_size, *at = first + 1;
+    uint64_t guid = record->guid, innermost = compact->depth ? room->open[compact->depth - 1] : 0;
     unsigned step = record->kind;
     if (guid != (step == END ? innermost : compact->guid + GUID_STRIDE)) {
         step |= OWN_GUID;
@@ -67,12 +78,12 @@ bool ls_add_compact(Compact *compact, Packets *packets, const Record *record)
         compact->subject = record->subject;
         compact->guid = guid;
         if (compact->depth < MOST_NESTED)
-            compact->open[compact->depth++] = guid;
+            room->open[compact->depth++] = guid;
     }
     *first = (char)step;
-    compact->steps_size = (size_t)(at - compact->steps);
-    at = put_change(compact->times + compact->times_size, record->time - compact->time);
-    compact->times_size = (size_t)(at - compact->times);
+    compact->steps_size = (size_t)(at - room->steps);
+    at = put_change(room->times + compact->times_size, record->time - compact->time);
+    compact->times_size = (size_t)(at - room->times);
     compact->time = record->time;
-    return compact->steps_size + compact->times_size < FULL || ls_flush_compact(compact, packets);
+    return compact->steps_size + compact->times_size < FULL || flush_compact(compact, room, packets);
 }
