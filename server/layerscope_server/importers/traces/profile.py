@@ -10,8 +10,8 @@ from layerscope_server.importers.conversion import Conversion, ProfileText
 from layerscope_server.importers.logs import BETWEEN
 from layerscope_server.text import plural
 
-# What stands before an opening on its line could be taken for a log's stamp, so that starts at the object's brace.
-_IN_AN_OBJECT = r'(?:\{[^\n]{0,200}?)?"traceEvents"\s{0,64}:\s{0,64}\['
+# A brace before the opening would be taken for a log's stamp, as each event's line can start with one too.
+_IN_AN_OBJECT = r'(?:\{[ \t]{0,8})?"traceEvents"\s{0,64}:\s{0,64}\['
 # A log can hold other arrays of objects, so the first must have a key that only a trace event would.
 _BARE = rf"\[(?={BETWEEN}" r'\{[^{}]{0,800}"(?:(?:ph|dur|tid)"\s*:|args"\s*:\s*\{))'
 OPENING = re.compile(f"{_IN_AN_OBJECT}|{_BARE}")
