@@ -15,7 +15,7 @@ from layerscope_server.start_up import leave_pandas_out
 from layerscope_server.text import printable
 
 _COMMANDS = (
-    *("demo", "run", "record", "serve", "relay", "calibrate"),
+    *("demo", "run", "record", "serve", "relay", "calibrate", "sdk"),
     *("list_", "report", "diff", "explain", "export", "sql", "top", "view", "dump"),
     *("import_", "rm", "prune", "control", "archive", "fleet"),
 )

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 @click.command("record", context_settings={"allow_interspersed_args": False})
 @click.argument("program", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
-@click.option("--auto", is_flag=True, help="Instrument a Python program's PyTorch models and ONNX Runtime sessions.")
+@click.option("--auto", is_flag=True, help="Instrument a program's PyTorch, ONNX Runtime and llama.cpp models.")
 @click.option("--operators", is_flag=True, help="Show the operators inside PyTorch's modules, for a few inferences.")
 @report_options
 @collector_options("a free port on 127.0.0.1")
@@ -43,13 +43,13 @@ def command(
     the command's.
     """
     require_server_extra()
-    from layerscope.auto import auto_environment
+    from layerscope.auto import auto_environment, why_not_profiled
     from layerscope_server.collector.running import record
     from layerscope_server.collector.settings import Admission, Settings
     from layerscope_server.logs import logging_to_stderr
 
     check_output(output)
-    environment = auto_environment() if auto else {}
+    environment = auto_environment(program[0]) if auto else {}
     environment |= {"LAYERSCOPE_OPERATORS": "1"} if operators else {}
     with logging_to_stderr():
         settings = Settings(store, Admission(counter_period_us=counter_period * 1000))
@@ -59,8 +59,11 @@ def command(
     recordings = sorted(outcome.recordings, key=lambda recording: recording.manifest().started_unix_ns)
     if recordings:
         _report_on(recordings, flags, format_, output)
+    elif auto and (reason := why_not_profiled(program[0])):
+        say(f"This build of llama.cpp was not profiled: {reason}.")
     elif auto:
         say("No PyTorch model was called, and no ONNX Runtime session was made. Python's -E, -I and -S defeat --auto.")
+        say("Nor did llama.cpp evaluate anything, unless it was linked statically or said why it was not profiled.")
     else:
         say("No runtime connected.")
         say(ARMNN_OPTIONS if outcome.had_armnn_socket else f"Arm NN's socket was not ours. {ARMNN_OPTIONS}")

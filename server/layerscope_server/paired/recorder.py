@@ -16,7 +16,7 @@ if __name__ == "__main__":
     store, ids, auto, *command = sys.argv[1:]
     settings = Settings(Store(Path(store)), Admission(counter_period_us=0))
     try:
-        outcome = record(command, (), settings, armnn=True, environment=auto_environment() if auto else {})
+        outcome = record(command, (), settings, armnn=True, environment=auto_environment(command[0]) if auto else {})
     except InputError as error:
         sys.exit(str(error))
     Path(ids).write_text(" ".join(each.id for each in outcome.recordings))
