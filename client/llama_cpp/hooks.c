@@ -130,7 +130,7 @@ static int end_evaluation(int status)
     else
         describe(current.span, current.work);
     if (current.has_nodes)
-        layerscope_set_bool(current.span, "nodes", true);
+        layerscope_set_bool(current.span, "timed_nodes", true);
     layerscope_end(current.span);
     current = (Evaluation){0};
     return status;

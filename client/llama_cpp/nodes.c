@@ -9,7 +9,7 @@ typedef struct Node {
     char key[];
 } Node;
 
-enum { LONGEST_PLACE = LONGEST_NAME + 64, MOST_PLACES = 512, NO_BLOCK = -1 };
+enum { LONGEST_PLACE = LONGEST_NAME + 64, MOST_PLACES = 128, NO_BLOCK = -1 };
 
 typedef struct {
     Model *model;

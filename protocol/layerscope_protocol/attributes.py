@@ -29,6 +29,7 @@ class Key(StrEnum):
     CONTEXT = "context"
     CACHE = "cache_bytes"
     COUNTING = "counting_ns"
+    TIMED_NODES = "timed_nodes"
     FLOPS = "flops"
     BYTES = "bytes"
     ACTIVATIONS = "activation_bytes"

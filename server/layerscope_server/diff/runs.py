@@ -71,11 +71,13 @@ def read_run(selection: Selection, grouping: Grouping, pieces: Sequence[Piece] =
         means = selected_averages(selection, recording.definitions)
         whole_networks += _without_inferences(recording, means.keys() - {each.network for each in whole_networks})
         own_warmup = selection.warmup is None and snapshot.has_its_start
+        is_sampled = snapshot.has_key(Key.TIMED_NODES)
+        mixed = bool(round_) or is_sampled
         everything, usable, of_piece = [], [], []
         for series in whole_networks:
             requests = _requests_of(snapshot, series) if own_warmup and snapshot.has_requests else None
             selected = selected_indexes(selection, recording, series)
-            counted = usable_inferences(series, selected, own_warmup, notes, requests, mixed=bool(round_))
+            counted = usable_inferences(series, selected, own_warmup, notes, requests, mixed=mixed)
             for piece, indexes in _divided(selection, series, counted, pieces):
                 everything.append(series)
                 usable.append(indexes)
@@ -88,6 +90,8 @@ def read_run(selection: Selection, grouping: Grouping, pieces: Sequence[Piece] =
     for at, (series, counted, sample) in enumerate(zip(everything, usable, samples, strict=True)):
         if len(sample) < len(layered[at]):
             notes.append(f"{series.name}: layer times are of {len(sample):,} inferences, drawn at random.")
+        elif is_sampled and 0 < len(sample) < len(counted):
+            notes.append(f"{series.name}: layer times cover {len(sample):,} of {len(counted):,} inferences.")
         own_means = None if of_piece[at] else means.get(series.network)
         run = network_run(series, counted, sample, times[at], others, grouping, own_means)
         run = _with_its_work(run, snapshot, series)
