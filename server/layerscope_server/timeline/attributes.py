@@ -12,7 +12,7 @@ from layerscope_server.timeline.summary import Summary
 _WHOLE = re.compile(rf"(?:[{''.join(Kind)}]\0[0-9]{{1,19}}\0[^\0]++\0[^\0]*+\0)*+")
 _FIELDS = 4
 _COUNTED: tuple[Key, ...] = (Key.MODULE, Key.PHASE, Key.REQUEST, Key.SHAPE)
-_COUNTED += (Key.CACHE, Key.COUNTING, Key.FLOPS, Key.BYTES, Key.ACTIVATIONS)
+_COUNTED += (Key.CACHE, Key.COUNTING, Key.TIMED_NODES, Key.FLOPS, Key.BYTES, Key.ACTIVATIONS)
 
 
 class AttributeRows(NamedTuple):
