@@ -4,7 +4,7 @@ UV := $(or $(shell command -v uv),.tools/bin/uv)
 SYNC := $(UV) sync --quiet --frozen --inexact --extra server
 BIN := .venv/bin
 
-.PHONY: demo test lint bench setup setup-3.13 test-docker test-integration test-models test-installs test-sanitized test-python-3.13
+.PHONY: demo test lint bench setup setup-3.13 test-docker test-integration test-models test-native test-installs test-sanitized test-python-3.13
 
 demo: setup
 	@$(BIN)/layerscope demo
@@ -28,7 +28,7 @@ lint: setup
 
 # Tracy's binding needs Python 3.13. Without one, the other peers are still measured.
 bench: setup
-	@$(SYNC) --group bench
+	@$(SYNC) --group bench --group native
 	@if $(MAKE) --silent setup-3.13 GROUPS="--group tracy"; then \
 	  export LAYERSCOPE_BENCH_TRACY_PYTHON=$(CURDIR)/.venv-3.13/bin/python; fi; \
 	$(BIN)/python -m tests.benchmarks $(ARGS)
@@ -42,6 +42,11 @@ test-docker: setup
 test-models: setup
 	@$(SYNC) --group models
 	$(BIN)/pytest tests/models $(ARGS)
+
+# It needs qemu-user, Arm's compilers and llama.cpp, as `.ci/run` installs them.
+test-native: setup
+	@$(SYNC) --group native
+	$(BIN)/pytest tests/native $(ARGS)
 
 test-installs: setup
 	.ci/installs $(UV)

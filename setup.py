@@ -52,7 +52,8 @@ class BuildWithSdk(build_ext):
 
 
 libraries = [
-    library("liblayerscope", flags=[]),
+    # Vector copies of a span that has just been written stall the processor.
+    library("liblayerscope", flags=["-fno-tree-vectorize", "-fno-plt"]),
     # Its copy of the library is private, so that a program may have its own too.
     library("liblayerscope_llama_cpp", "client/llama_cpp/*.c", flags=["-DLAYERSCOPE_API="]),
 ]

@@ -60,11 +60,14 @@ bool ls_parse_address(Address *address, const char *text)
         return strcpy(address->name, "Arm NN's socket");
     }
     if (!strncmp(bare.start, "tls://", 6))
-        ls_warn(NULL, ALWAYS, "switched off: the C library has no TLS. Run `layerscope relay --to %.200s`, and send to `armnn`", text);
+        ls_warn(NULL, ALWAYS,
+                "switched off: the C library has no TLS. Run `layerscope relay --to %.200s`, and send to `armnn`",
+                text);
     else if (strncmp(text, "file:", 5) ? parse_host_and_port(address, bare) : parse_path(address, text + 5))
         return true;
     else
-        ls_warn(NULL, ALWAYS, "switched off: the address '%.200s' is none of HOST:PORT, [IPV6]:PORT, armnn and file:PATH", text);
+        ls_warn(NULL, ALWAYS,
+                "switched off: the address '%.200s' is none of HOST:PORT, [IPV6]:PORT, armnn and file:PATH", text);
     return false;
 }
 
@@ -87,7 +90,8 @@ static bool parse_tags(Packets *tags, const char *text)
         const char *equals = memchr(text, '=', size);
         if (!equals || tags->data[0]++ == MOST_TAGS)
             return false;
-        Slice key = stripped(text, (size_t)(equals - text)), value = stripped(equals + 1, (size_t)(text + size - equals - 1));
+        Slice key = stripped(text, (size_t)(equals - text)),
+              value = stripped(equals + 1, (size_t)(text + size - equals - 1));
         if (!is_tag(key, value))
             return false;
         ls_add_text(tags, key.start, key.size);
@@ -105,8 +109,10 @@ void ls_read_environment(Client *client)
         ls_warn(NULL, ALWAYS, "LAYERSCOPE_TOKEN is ignored: it has over %d bytes", LONGEST_TOKEN);
     ls_add_text(&client->credentials, bare.start, bare.size > LONGEST_TOKEN ? 0 : bare.size);
     if (!parse_tags(&client->tags, tags ? tags : "")) {
-        ls_warn(NULL, ALWAYS, "LAYERSCOPE_TAGS is ignored: it is not up to %d of KEY=VALUE, with %d of A-Za-z0-9_.- in a "
-                "key and %d characters in a value", MOST_TAGS, LONGEST_TAG_KEY, LONGEST_TAG_VALUE);
+        ls_warn(NULL, ALWAYS,
+                "LAYERSCOPE_TAGS is ignored: it is not up to %d of KEY=VALUE, with %d of A-Za-z0-9_.- in a "
+                "key and %d characters in a value",
+                MOST_TAGS, LONGEST_TAG_KEY, LONGEST_TAG_VALUE);
         client->tags.size = 0;
         parse_tags(&client->tags, "");
     }
@@ -122,7 +128,7 @@ void ls_disconnect(Client *client)
         close(fd);
 }
 
-/* Notes the descriptor, for a forked child to close. A host that has closed its standard streams must not print to it. */
+/* Notes the descriptor, for a forked child to close. It must not take the place of a closed standard stream. */
 static bool adopt(Client *client, int fd)
 {
     if (fd >= 0 && fd <= STDERR_FILENO) {
@@ -172,7 +178,9 @@ static int open_file(Client *client, bool with_pid)
         return errno;
     if (fstat(client->fd, &status) || !S_ISREG(status.st_mode))
         return 0;
-    int error = flock(client->fd, LOCK_EX | LOCK_NB) && errno == EWOULDBLOCK ? EBUSY : ftruncate(client->fd, 0) ? errno : 0;
+    int error = flock(client->fd, LOCK_EX | LOCK_NB) && errno == EWOULDBLOCK ? EBUSY : 0;
+    if (!error && ftruncate(client->fd, 0))
+        error = errno;
     if (error)
         ls_disconnect(client);
     return error;

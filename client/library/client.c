@@ -65,7 +65,7 @@ void ls_start(Client *client)
 static void before_fork(void) { pthread_mutex_lock(&ls_lock); }
 static void after_fork(void) { pthread_mutex_unlock(&ls_lock); }
 
-/* The child keeps the declarations. The queues and the sender may have been copied half changed, so they are left alone. */
+/* The child keeps the declarations. The queues and the sender may be half changed, so they are left alone. */
 static void renew(Client *client)
 {
     if (client->fd >= 0)

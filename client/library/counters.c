@@ -6,7 +6,7 @@
 enum { LONGEST_NAME = 200, LONGEST_UNIT = 32, RECORD_BYTES = 64, MOST_DIRECTORY_BYTES = 60000 };
 enum { LEAST_PERIOD_US = 10000, FILE_PERIOD_US = 100000, MOST_LAST_SAMPLES = 1024 };
 
-/* Under the lock. It gives the one that has this name, which is `wanted` if that is new, or NULL if there is no room. */
+/* Under the lock. It gives the one of this name, which is `wanted` if that is new, or NULL if there is no room. */
 static Counter *find_or_add(Client *client, Counter *wanted)
 {
     unsigned count = client->counter_count;
@@ -22,7 +22,8 @@ static Counter *find_or_add(Client *client, Counter *wanted)
     return wanted;
 }
 
-Counter *layerscope_counter_new(Client *client, const char *name, layerscope_counter_kind kind, const char *unit, double step)
+Counter *layerscope_counter_new(Client *client, const char *name, layerscope_counter_kind kind, const char *unit,
+                                double step)
 {
     Counter *wanted = client && !client->deadline ? calloc(1, sizeof *wanted) : NULL, *counter = NULL;
     if (!wanted)

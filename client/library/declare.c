@@ -4,7 +4,7 @@
 #include <sys/syscall.h>
 #include <sys/utsname.h>
 
-/* Within a collector's limits, since no declaration has more than four labels, and a label takes 60 bytes. */
+/* These keep within a collector's limits, since a label and its link take at least 60 bytes. */
 enum { LONGEST_TEXT = 4096, MOST_DECLARED = 100000, MOST_DESCRIBED = 12000000, MOST_NAME_BYTES = 2000000 };
 
 static uint64_t guid_of(const char *label) { return ls_static_guid(label, strlen(label)); }
@@ -125,7 +125,8 @@ void layerscope_network_note(layerscope_network *network, const char *text)
         tag(network->client, network->guid, text, "note");
 }
 
-layerscope_layer *layerscope_layer_new(layerscope_network *network, const char *name, const char *op, const char *backend)
+layerscope_layer *layerscope_layer_new(layerscope_network *network, const char *name, const char *op,
+                                       const char *backend)
 {
     if (!network || !begin_declaring(network->client))
         return NULL;
@@ -192,7 +193,7 @@ void layerscope_layer_weights(layerscope_layer *layer, int64_t parameters, int64
 static Name *find_name(Client *client, const char *text, size_t size, size_t *place)
 {
     for (size_t at = (size_t)ls_static_guid(text, size);; at++) {
-        Name *name = atomic_load_explicit(&client->names[*place = at % (2 * MOST_NAMES)], memory_order_acquire);
+        Name *name = atomic_load_explicit(&client->names[ *place = at % (2 * MOST_NAMES)], memory_order_acquire);
         if (!name || (!strncmp(name->text, text, size) && !name->text[size]))
             return name;
     }

@@ -29,7 +29,8 @@ static size_t take_in_turn(Thread *threads, Record *batch, bool *is_all)
     for (Thread *thread = threads; thread; thread = thread->next) {
         if (thread->ready && count < BATCH_RECORDS) {
             size_t share = (BATCH_RECORDS - count + busy - 1) / busy;
-            count += take(thread, batch + count, share < thread->ready ? ls_ready(&thread->queue, share) : thread->ready);
+            count +=
+                take(thread, batch + count, share < thread->ready ? ls_ready(&thread->queue, share) : thread->ready);
             busy--;
         }
         *is_all &= !thread->ready;

@@ -1,7 +1,7 @@
 /* layerscope's client for C and C++. Compile and link with the flags that `layerscope sdk` prints.
  *
  * Every call may be made on any thread, but not in a signal handler. Each accepts a null handle, and does nothing with
- * it. Texts are UTF-8, and are copied. With LAYERSCOPE_DISABLE defined, the calls compile to nothing, and need no library.
+ * it. Texts are UTF-8, and are copied. With LAYERSCOPE_DISABLE defined, the calls compile to nothing.
  */
 #ifndef LAYERSCOPE_H
 #define LAYERSCOPE_H
@@ -68,7 +68,8 @@ LAYERSCOPE_API void layerscope_close(layerscope_client *client) LAYERSCOPE_OR_NO
 
 /* Networks and layers. Any text may be NULL, and a negative number is unknown. */
 
-LAYERSCOPE_API layerscope_network *layerscope_network_new(layerscope_client *client, const char *name) LAYERSCOPE_OR_NULL
+LAYERSCOPE_API layerscope_network *layerscope_network_new(layerscope_client *client, const char *name)
+    LAYERSCOPE_OR_NULL
 
 /* What runs it, and how many threads share the work of one operator. */
 LAYERSCOPE_API void layerscope_network_runtime(layerscope_network *network, const char *name, const char *version,

@@ -33,7 +33,13 @@ typedef layerscope_counter Counter;
 typedef struct layerscope_thread Thread;
 typedef struct Sender Sender;
 
-enum { QUEUE_RECORDS = 500000, MOST_OPEN = 64, MOST_NAMES = 16384, MOST_COUNTERS = 256, LONGEST_PATH = 4096 };
+enum { QUEUE_RECORDS = 500000, MOST_OPEN = 64, RECENT_NAMES = 61 };
+enum { MOST_NAMES = 16384, MOST_COUNTERS = 256, LONGEST_PATH = 4096 };
+
+typedef struct {
+    uint64_t workload;
+    char text[];
+} Name;
 
 /* One thread's part of one client. It outlives the thread, and then serves the next. */
 struct layerscope_thread {
@@ -52,6 +58,7 @@ struct layerscope_thread {
         _Atomic uint64_t id; /* 0 once another thread has ended it. */
         uint64_t root;
     } open[MOST_OPEN];
+    const Name *recent_names[RECENT_NAMES]; /* By the address of their text, which spares hashing it. */
     Records queue;
     size_t ready; /* The sender's. */
 };
@@ -67,11 +74,6 @@ struct layerscope_layer {
     uint64_t guid, workload;
     layerscope_layer *next;
 };
-
-typedef struct {
-    uint64_t workload;
-    char text[];
-} Name;
 
 struct layerscope_counter {
     Client *client;
@@ -185,7 +187,7 @@ static inline void add32(Packets *buffer, uint32_t value) { ls_add(buffer, &valu
 static inline void add64(Packets *buffer, uint64_t value) { ls_add(buffer, &value, 8); }
 void ls_patch(Packets *buffer, size_t at, size_t value);
 
-/* Around a packet of any size. The first gives what the second needs. */
+/* Around a packet of any size. The first gives what the second needs, and is enough for an empty one. */
 size_t ls_open_packet(Packets *buffer, uint32_t type);
 void ls_close_packet(Packets *buffer, size_t body);
 

@@ -12,14 +12,13 @@
 #define SILENCE (10 * SECOND)
 enum { TICK_MS = 10, LONGEST_COMMAND = 1 << 18, MOST_WAITING = 1 << 26 };
 
-static void add_empty(Packets *out, uint32_t type) { ls_open_packet(out, type); }
-
 static void add_hello(Sender *sender)
 {
     Packets *out = &sender->out;
     struct timespec wall;
     clock_gettime(CLOCK_REALTIME, &wall);
-    uint64_t unix_ns = wall.tv_sec < 0 ? 0 : (uint64_t)(wall.tv_sec * SECOND + wall.tv_nsec), monotonic_ns = (uint64_t)now();
+    uint64_t unix_ns = wall.tv_sec < 0 ? 0 : (uint64_t)(wall.tv_sec * SECOND + wall.tv_nsec),
+             monotonic_ns = (uint64_t)now();
     /* Early in a boot there is no randomness, and the id then only has to differ from others. */
     uint64_t id[2] = {unix_ns, monotonic_ns ^ (uint64_t)getpid() << 40};
     (void)!getrandom(id, sizeof id, GRND_NONBLOCK);
@@ -63,8 +62,9 @@ static void add_loss(Sender *sender, bool is_last)
     }
     if (counts.unconfirmed > sender->unconfirmed_told) {
         char text[160];
-        int size = sprintf(text, "An earlier connection broke with %" PRIu64 " spans unconfirmed, which its recording may lack.",
-                           counts.unconfirmed - sender->unconfirmed_told);
+        int size = sprintf(
+            text, "An earlier connection broke with %" PRIu64 " spans unconfirmed, which its recording may lack.",
+            counts.unconfirmed - sender->unconfirmed_told);
         size_t body = ls_open_packet(&sender->out, LINK(NOTE));
         ls_add_text(&sender->out, text, (size_t)size);
         ls_close_packet(&sender->out, body);
@@ -111,9 +111,9 @@ static bool fill(Sender *sender)
     }
     add_loss(sender, stream->is_ending);
     if (stream->is_linked && stream->is_ending)
-        add_empty(out, LINK(LINK_END));
+        ls_open_packet(out, LINK(LINK_END));
     else if (stream->is_linked && (is_asked || now() > stream->wrote_at + HEARTBEAT_PERIOD))
-        add_empty(out, LINK(HEARTBEAT));
+        ls_open_packet(out, LINK(HEARTBEAT));
     return is_all;
 }
 
@@ -300,7 +300,8 @@ static void keep_connecting(Sender *sender)
         /* A program that never had a collector exits promptly. */
         if (!reason || address->kind == TO_FILE || (was_closing && !(sender->has_met_collector && has_records(client))))
             return;
-        for (int64_t until = now() + (was_closing ? SECOND / 10 : pause); now() < until && was_closing == !!client->deadline;)
+        int64_t until = now() + (was_closing ? SECOND / 10 : pause);
+        while (now() < until && (was_closing || !client->deadline))
             poll(NULL, 0, TICK_MS);
         if (client->deadline && now() > client->deadline)
             return;

@@ -91,9 +91,9 @@ static inline Thread *thread_of(Client *client)
 /* Counts this many more records as held, unless the queue has `most` already. */
 static inline bool take_room(Thread *thread, size_t records, size_t most)
 {
+    if (PEEK(thread->client->held) >= most)
+        return false;
     if (thread->credit < records) {
-        if (PEEK(thread->client->held) >= most)
-            return false;
         atomic_fetch_add_explicit(&thread->client->held, CREDIT, memory_order_relaxed);
         thread->credit += CREDIT;
     }
@@ -129,7 +129,10 @@ static inline layerscope_span innermost(Thread *thread)
     return (layerscope_span){thread, 0, 0};
 }
 
-static inline bool is_kept(layerscope_span span) { return span.root > DROPPED && span.root != PEEK(span.thread->spoiled); }
+static inline bool is_kept(layerscope_span span)
+{
+    return span.root > DROPPED && span.root != PEEK(span.thread->spoiled);
+}
 
 static inline void note_crossing(Client *client)
 {
@@ -137,7 +140,8 @@ static inline void note_crossing(Client *client)
         client->is_crossed = true;
 }
 
-static inline layerscope_span begin(Thread *thread, uint8_t kind, uint64_t subject, layerscope_span parent)
+static inline __attribute__((always_inline)) layerscope_span begin(Thread *thread, uint8_t kind, uint64_t subject,
+                                                                   layerscope_span parent)
 {
     Client *client = thread->client;
     bool is_inside = parent.root & IN_INFERENCE;
@@ -187,8 +191,13 @@ layerscope_span layerscope_layer_begin(layerscope_layer *layer)
 
 layerscope_span layerscope_span_begin(Client *client, const char *text)
 {
-    const Name *name = client && !PEEK(client->deadline) ? ls_name(client, text) : NULL;
-    return name ? begin_here(client, EXECUTION, name->workload) : (layerscope_span){0};
+    Thread *thread = client ? thread_of(client) : NULL;
+    if (!thread)
+        return (layerscope_span){0};
+    const Name **name = &thread->recent_names[(uintptr_t)text % RECENT_NAMES];
+    if (!*name || !text || strcmp((*name)->text, text))
+        *name = ls_name(client, text);
+    return *name ? begin(thread, EXECUTION, (*name)->workload, innermost(thread)) : (layerscope_span){0};
 }
 
 layerscope_span layerscope_layer_begin_in(layerscope_layer *layer, layerscope_span parent)

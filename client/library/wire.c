@@ -129,9 +129,21 @@ void ls_add_metadata(Packets *out, bool offers_compact)
 {
     enum { MAGIC = 0x45495434, VERSION = 1 << 22 };
     static const uint32_t types[] = {
-        METADATA,   ACK,        COUNTER_DIRECTORY,  REQUEST_DIRECTORY, PERIODIC_SELECTION, PER_JOB_SELECTION,
-        ACTIVATE,   DEACTIVATE, PERIODIC_CAPTURE,   0x0C080000,        0x0C090000,         TIMELINE_DIRECTORY,
-        TIMELINE,   LINK(ACCEPT), SPANS,
+        METADATA,
+        ACK,
+        COUNTER_DIRECTORY,
+        REQUEST_DIRECTORY,
+        PERIODIC_SELECTION,
+        PER_JOB_SELECTION,
+        ACTIVATE,
+        DEACTIVATE,
+        PERIODIC_CAPTURE,
+        0x0C080000,
+        0x0C090000,
+        TIMELINE_DIRECTORY,
+        TIMELINE,
+        LINK(ACCEPT),
+        SPANS,
     };
     char *process = ls_escape(program_invocation_short_name, 255, AS_TEXT);
     const char *texts[] = {"layerscope", "", "layerscope " LAYERSCOPE_VERSION, process ? process : ""};
@@ -192,8 +204,9 @@ static void add_event_class(Packets *out, uint64_t guid, const char *name)
 
 void ls_add_known_labels(Packets *out)
 {
-    static const char *const arms[] = {"name",  "type",     "index",   "backendId",  "child",     "execution_of", "processId",
-                                       "layer", "workload", "network", "connection", "inference", "workload_execution"};
+    static const char *const arms[] = {
+        "name",  "type",     "index",   "backendId",  "child",     "execution_of",      "processId",
+        "layer", "workload", "network", "connection", "inference", "workload_execution"};
     static const char *const ours[] = {"operator", "shapes", "network_load", "path", "facts", "note"};
     for (size_t at = 0; at < sizeof arms / sizeof *arms; at++)
         ls_add_label(out, arms[at]);

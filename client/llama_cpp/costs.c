@@ -16,7 +16,8 @@ bool is_readable(const Tensor *node)
     if (api.ggml_get_name(node) != node->name)
         return false;
     uint64_t rows = (uint64_t)node->ne[1] * (uint64_t)node->ne[2] * (uint64_t)node->ne[3];
-    return rows == (uint64_t)api.ggml_nrows(node) && rows * (uint64_t)node->ne[0] == (uint64_t)api.ggml_nelements(node) &&
+    return rows == (uint64_t)api.ggml_nrows(node) &&
+           rows * (uint64_t)node->ne[0] == (uint64_t)api.ggml_nelements(node) &&
            node->nb[0] == api.ggml_element_size(node);
 }
 
@@ -45,7 +46,8 @@ static int operations_an_element(const char *op)
 {
     static const char *const lists[] = {
         " CONT DUP CONCAT REPEAT PAD ",
-        " ADD ADD1 SUB MUL DIV SQR SQRT LOG SIN COS SCALE CLAMP NEG ABS EXP TANH SIGMOID RELU GELU GELU_ERF GELU_QUICK SILU ",
+        " ADD ADD1 SUB MUL DIV SQR SQRT LOG SIN COS SCALE CLAMP NEG ABS EXP TANH SIGMOID RELU GELU GELU_ERF GELU_QUICK "
+        "SILU ",
         " SWIGLU GEGLU REGLU GEGLU_ERF GEGLU_QUICK SWIGLU_OAI ",
         " ROPE ",
         " RMS_NORM RMS_NORM+MUL ",

@@ -59,13 +59,19 @@ static bool is_recording(Target target)
 static void declare(Model *model, bool is_bare)
 {
     model->network = layerscope_network_new(client, model->name);
-    layerscope_network_runtime(model->network, "llama.cpp", api.ggml_version ? api.ggml_version() : NULL, model->threads);
+    char version[64] = "";
+    if (api.ggml_version)
+        snprintf(version, sizeof version, "ggml %s", api.ggml_version());
+    layerscope_network_runtime(model->network, "llama.cpp", version, model->threads);
     char note[160];
-    sprintf(note, "Nodes are timed in about 1 of %u evaluations of each size, so compare shares within a phase.", period);
-    layerscope_network_note(model->network, period > 1 ? note : period ? NULL : "LAYERSCOPE_NODES_EVERY=0 left out the nodes.");
+    sprintf(note, "Nodes are timed in about 1 of %u evaluations of each size, so compare shares within a phase.",
+            period);
+    if (period != 1)
+        layerscope_network_note(model->network, period ? note : "LAYERSCOPE_NODES_EVERY=0 left out the nodes.");
     if (is_bare)
-        layerscope_network_note(model->network, "The program does not link to llama_decode, so each graph is an inference, "
-                                                "its phase goes by its tokens, and its model and context are unknown.");
+        layerscope_network_note(model->network,
+                                "The program does not link to llama_decode, so each graph is an inference, "
+                                "its phase goes by its tokens, and its model and context are unknown.");
 }
 
 /* By its description, since addresses are reused. `context` may be NULL. */
@@ -165,7 +171,9 @@ static Work work_of(void *context, const Batch *batch, bool is_encoding)
         work.sequences++;
         if (cache && !is_encoding) {
             /* Without positions, llama.cpp asks the cache likewise. It aborts for a sequence that the cache lacks. */
-            int64_t held = batch->positions ? batch->positions[at] : sequence ? -1 : api.llama_memory_seq_pos_max(cache, 0) + 1;
+            int64_t held = batch->positions ? batch->positions[at] : -1;
+            if (!batch->positions && !sequence)
+                held = api.llama_memory_seq_pos_max(cache, 0) + 1;
             work.context = held > work.context ? held : work.context;
         }
     }
@@ -184,7 +192,7 @@ static Work work_of(void *context, const Batch *batch, bool is_encoding)
 
 static int32_t evaluate(Target target, void *context, const Batch *batch, bool is_encoding)
 {
-    int32_t (*real)(void *, Batch) = (int32_t(*)(void *, Batch))target.function;
+    int32_t (*real)(void *, Batch) = (int32_t (*)(void *, Batch))target.function;
     if (!context || !is_recording(target))
         return real ? real(context, *batch) : FAILED;
     Model *model = model_of(context);

@@ -21,7 +21,8 @@ static void *object_at(void *address)
 /* In a library, or in those that it needs. One that has the symbol is kept loaded. */
 static void *symbol_in(const char *path, const char *name)
 {
-    void *library = *path ? dlopen(path, RTLD_LAZY | RTLD_NOLOAD) : NULL, *symbol = library ? dlsym(library, name) : NULL;
+    void *library = *path ? dlopen(path, RTLD_LAZY | RTLD_NOLOAD) : NULL,
+         *symbol = library ? dlsym(library, name) : NULL;
     if (object_at(symbol) == object_at(&api))
         symbol = NULL;
     if (library && !symbol)
@@ -76,7 +77,7 @@ static bool is_profiled(void *address)
     Api found = {0};
     const char *missing = NULL;
 #define FIND(result, name, ...)                                                                                        \
-    if (!(found.name = (result(*)(__VA_ARGS__))symbol_near(address, #name)))                                           \
+    if (!(found.name = (result (*)(__VA_ARGS__))symbol_near(address, #name)))                                          \
         missing = #name;
     NEEDED(FIND)
     found.ggml_version = (const char *(*)(void))symbol_near(address, "ggml_version");

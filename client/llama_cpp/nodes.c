@@ -173,7 +173,8 @@ static bool observe(Tensor *tensor, bool is_asking, void *data)
 
 int compute_by_node(Model *model, void *scheduler, void *graph, Observer own, int64_t attended)
 {
-    Walk walk = {.model = model, .scheduler = scheduler, .graph = graph, .attended = attended, .own = own, .block = NO_BLOCK};
+    Walk walk = {
+        .model = model, .scheduler = scheduler, .graph = graph, .attended = attended, .own = own, .block = NO_BLOCK};
     api.ggml_backend_sched_set_eval_callback(scheduler, observe, &walk);
     int status = api.ggml_backend_sched_graph_compute_async(scheduler, graph);
     api.ggml_backend_sched_set_eval_callback(scheduler, own.function, own.data);

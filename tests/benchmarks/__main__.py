@@ -7,6 +7,7 @@ ALL = (
     "collector",
     "compact",
     "client",
+    "native",
     "runtimes",
     "attributes",
     "findings",
