@@ -126,6 +126,25 @@ def test_a_litert_csv_that_a_spreadsheet_has_saved(converted, dialect):
     assert converted(saved.getvalue()) == converted(text)
 
 
+REARRANGED = {
+    "reversed": lambda row, at: row[::-1],
+    "extra-last": lambda row, at: [*row, "checked" if at else "Remark"],
+    "numbered": lambda row, at: [at or "", *row],
+    "upper-case": lambda row, at: row if at else [heading.upper() for heading in row],
+}
+
+
+@pytest.mark.parametrize("way", REARRANGED)
+@pytest.mark.parametrize("runtime", ["litert", "openvino"])
+def test_columns_are_found_by_their_headings(converted, runtime, way):
+    if runtime == "litert":
+        text, separator = "\n".join(made.litert_table(made.NODES[::2], csv=True).split("\n")[1:4]), ", "
+    else:
+        text, separator = COUNTERS.replace("a;b", "a").strip(), ";"
+    rows = (REARRANGED[way](line.split(separator), at) for at, line in enumerate(text.split("\n")))
+    assert converted("".join(separator.join(map(str, row)) + "\n" for row in rows)) == converted(text + "\n")
+
+
 def test_litert_subgraphs_and_delegates_stand_inside_what_ran_them():
     primary = [("WHILE", "[a]:0", 3, 1), ("WHILE", "[b]:1", 2, 1), ("TfLiteGpuDelegateV2", "[c]:2", 1, 1)]
     found = network(
@@ -169,6 +188,12 @@ def test_openvino_counters_however_they_were_saved(text):
     found = network(text)
     assert rows(found, "name", "count", "total_ns") == [("x", 0, 0), ("conv,relu", 1, 1_250_000), ("a;b", 1, 13_000)]
     assert found["averages"]["inferences"] is None
+
+
+def test_openvinos_log_says_how_many_inferences_its_means_are_of():
+    row = "conv Status.EXECUTED layerType: Convolution execType: jit realTime (ms): 0.5 cpuTime (ms): 0.5"
+    log = f"Performance counts for 0-th infer request\n{row}\nTotal time: 0.5\n[ INFO ] Count:   20 iterations\n"
+    assert rows(network(log), "count", "mean_ns") == [(20, 500_000)]
 
 
 def test_an_etdump_has_real_runs_with_each_delegates_work_inside_it():
@@ -231,9 +256,13 @@ def test_a_file_that_is_cut_short_gives_what_is_whole(name, mark, layers):
         (COUNTERS.replace("EXECUTED", "NOT_RUN"), "no layer in it ran"),
         (made.trt_profile().replace('"averageMs" : 0.5', '"averageMs" : -1'), "layer 2 of .*'-1' is not a time"),
         (made.litert_log().partition("INFO: Operator")[0], "ends before the table of the regular runs"),
+        (COUNTERS.replace("realTime", "time"), "line 1 of .*has no column called 'realTime'"),
+        (made.litert_table(csv=True).replace("avg_ms", "mean"), "line 2 of .*has no column called 'avg_ms'"),
+        (COUNTERS.replace("conv,", "").replace(";", ",").replace("1.250", "1,250"), "decimal commas are not quoted"),
+        (made.litert_table(csv=True).replace("SOFTMAX, 2, ", ""), "line 5 of .*its cells do not fit the header"),
         ("Command line parameters\n-m;a.xml\n", "give the file of its counters with it"),
     ],
-    ids=range(8),
+    ids=range(12),
 )
 def test_a_bad_file_names_its_cause(converted, data, cause):
     with pytest.raises(InputError, match=cause):

@@ -224,7 +224,7 @@ def test_a_cut_off_profile_gives_what_came_before_and_says_so():
         (trace(("Session", "model_run", 1, 0, -5)), "dur -5"),
         (trace(("Session", "model_run", 1)), "has no 'ts'"),
         (ORT.replace(b'"dur" :60', b'"dur" :?'), "event 4 .* not JSON"),
-        (trace(("Node", None, 1, 0, 5)), "its name is not text: None"),
+        (trace(("Session", "model_run", 1, 0, 9), ("Node", None, 1, 0, 5)), "its name is not text: None"),
         (ORT + ORT, "more than one profile"),
         (b"log\n" + ARMNN[:5000], r"line \d+ of .*: it is cut off"),
         (ARMNN.replace(b'"us"', b'"furlongs"'), "the unit 'furlongs'"),

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from layerscope_server.importers import executorch, litert, onnxruntime, openvino, tensorrt
 from layerscope_server.importers.armnn import profile as armnn
 from layerscope_server.importers.conversion import Conversion, ProfileText
-from layerscope_server.importers.reading import LONGEST_TABLE
+from layerscope_server.importers.reading import LONGEST_TABLE, spellings
 from layerscope_server.importers.sheets import Sheets
 from layerscope_server.importers.traces import profile as traces
 
@@ -71,7 +71,7 @@ FORMATS: list[Format | BinaryFormat] = [
     _part(_TENSORRT, tensorrt.TIMES, tensorrt.read_times, '"startComputeMs"'),
     _part(_TENSORRT, tensorrt.LAYERS, tensorrt.read_layers, '"Layers"', shared=True),
     Format("a LiteRT profile", litert.OPENING, litert.read, litert.MARKS, LONGEST_TABLE, litert.REMARKS),
-    _part(_OPENVINO, openvino.CSV, openvino.read_csv, "execStatus"),
+    _part(_OPENVINO, openvino.CSV, openvino.read_csv, *spellings("execStatus")),
     _part(_OPENVINO, openvino.JSON, openvino.read_json, '_performance"'),
     _part(_OPENVINO, openvino.GRAPH, openvino.read_graph, "execTimeMcs", shared=True),
     _part(_OPENVINO, openvino.LOG, openvino.read_log, "-th infer request"),

@@ -1,6 +1,8 @@
 """The operator profile of LiteRT's (TensorFlow Lite's) `benchmark_model`: as text, pasted text or CSV."""
 
+import functools
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 from typing import NamedTuple
@@ -8,14 +10,26 @@ from typing import NamedTuple
 from layerscope_protocol.averages import LayerAverages, NetworkAverages
 from layerscope_server.errors import InputError
 from layerscope_server.importers.conversion import ProfileText
-from layerscope_server.importers.reading import MICROSECOND, cells, nanoseconds, number
+from layerscope_server.importers.reading import (
+    MICROSECOND,
+    Columns,
+    cells,
+    header_pattern,
+    nanoseconds,
+    number,
+    spellings,
+)
 from layerscope_server.importers.sheets import Row, Sheet, Sheets
 from layerscope_server.text import duration, plural
 
 _LOADING, _RUNS = "Profiling Info for Benchmark Initialization", "Operator-wise Profiling Info for Regular Benchmark"
-_HEADER = re.compile(r'(?:\[node type\]|node type"?([,;\t]?))["\s]{0,40}\[?(?:start|first)\b')
-OPENING = re.compile(rf'"?(?:(?:INFO: )?(?:{_LOADING}|{_RUNS})|(?<!=)={{3,200}} Run Order ={{3}}|{_HEADER.pattern})')
-MARKS = "Profiling Info for", "Run Order", "node type"
+_HEADER = re.compile(r"(?:\[node type\]\s{0,40}|node type {0,40})\[?(?:start|first)\b")
+_CSV = re.compile(
+    header_pattern("node type|start|first|avg[ _]ms|(?:cdf)?%|mem KB|times called|name", "node type", "name")
+)
+_OPENINGS = rf"(?:INFO: )?(?:{_LOADING}|{_RUNS})", "(?<!=)={3,200} Run Order ={3}", _HEADER.pattern
+OPENING = re.compile(f'"?(?:{"|".join(_OPENINGS)})|{_CSV.pattern}')
+MARKS = "Profiling Info for", "Run Order", *spellings("node type")
 REMARKS = re.compile(r"Graph: \[([^\n]{1,500})\]|Inference timings in us: Init: (\d+)[^\n]{0,200}\(avg\): ([\d.e+]+)")
 
 _TITLE = re.compile(r"=== (Run Order|Top by|Summary by)")
@@ -27,6 +41,10 @@ _DELEGATE = re.compile(r"(?:TfLite)?(\w{0,40}?)Delegate\w*|DELEGATE")
 _NUMBERED = re.compile(r"\[(?:Builtin|Delegate)\]:\d*")
 _INSIDE = "DelegateOpInvoke"
 _ROUNDING_NS, _ROUNDING_SHARE = 500, 0.00001  # of a time and of a percentage with three decimals
+_NEEDED = "avg_ms", "%", "cdf%", "times called", "name"
+_Fields = tuple[str, str, str, str, str]
+"""A row's type, mean, share, calls and name."""
+_MISFIT = "", "", "", "", ""
 
 
 class _Node(NamedTuple):
@@ -66,59 +84,79 @@ def read(source: ProfileText) -> Sheets:
 def _scan(lines: list[str], source: ProfileText) -> list[_Benchmark]:
     """Only a `Run Order` table has every node. The others repeat some."""
     benchmarks, remarks = [_Benchmark()], list[tuple[str, str, str]]()
-    is_loading, title, part, separator, before = False, "Run Order", "", None, 0
-    for at, line in enumerate(lines):
-        line, tables = line.strip().removeprefix("INFO:").strip(), benchmarks[-1].tables
-        if "%" in line and separator is not None and (found := _split(line, separator, before)):
-            try:
-                tables[-1].nodes += [_node(found, separator)] if at + 1 < len(lines) or _has_its_end(line) else []
-            except ValueError as error:
-                where = source.lines_before + at + 1 - len(source.remarks)
-                raise InputError(f"cannot read line {where:,} of {source.name}: {error}") from None
-        elif _LOADING in line or _RUNS in line:
-            is_loading, title, part, separator = _LOADING in line, "Run Order", "", None
-            benchmarks += [_Benchmark()] * bool(tables)
-        elif heading := _TITLE.search(line):
-            title, separator = heading[1], None
-            for table in tables[-1:]:
-                table.closed = True
-        elif header := _HEADER.search(line):
-            if title == "Run Order" and not is_loading:
-                benchmarks += [_Benchmark()] * bool(tables and part in ("", "Primary graph"))
-                benchmarks[-1].tables.append(_Table(part))
-                benchmarks[-1].remarks += remarks
-                separator, before, remarks = header[1] or "", 2 + ("start" in line), []
-        elif named := _PART.match(line.lstrip('"')):
-            part = named[1] or _INSIDE
-        elif (footer := _FOOTER.search(line)) and tables and not is_loading and at + 1 < len(lines):
-            tables[-1].footer = {key: number(value) for key, value in _FIELD.findall(footer[1][:300])}
-            tables[-1].closed, separator = True, None
-        else:
-            remarks += REMARKS.findall(line)
+    is_loading, title, part = False, "Run Order", ""
+    split: Callable[[str], _Fields | None] | None = None
+    try:
+        for at, line in enumerate(lines):
+            line, tables, is_last = line.strip(" ").removeprefix("INFO:"), benchmarks[-1].tables, at + 1 == len(lines)
+            if "%" in line and split and (found := split(line)):
+                tables[-1].nodes += [_node(*found)] if not is_last or _has_its_end(found[-1]) else []
+            elif _LOADING in line or _RUNS in line:
+                is_loading, title, part, split = _LOADING in line, "Run Order", "", None
+                benchmarks += [_Benchmark()] * bool(tables)
+            elif heading := _TITLE.search(line):
+                title, split = heading[1], None
+                for table in tables[-1:]:
+                    table.closed = True
+            elif "node type" in line.lower():
+                if title == "Run Order" and not is_loading and (split := _splitter(line)):
+                    benchmarks += [_Benchmark()] * bool(tables and part in ("", "Primary graph"))
+                    benchmarks[-1].tables.append(_Table(part))
+                    benchmarks[-1].remarks += remarks
+                    remarks = []
+            elif named := _PART.match(line.lstrip('" \t')):
+                part = named[1] or _INSIDE
+            elif (footer := _FOOTER.search(line)) and tables and not is_loading and not is_last:
+                tables[-1].footer = {key: number(value) for key, value in _FIELD.findall(footer[1][:300])}
+                tables[-1].closed, split = True, None
+            else:
+                remarks += REMARKS.findall(line)
+    except ValueError as error:
+        where = source.lines_before + at + 1 - len(source.remarks)
+        raise InputError(f"cannot read line {where:,} of {source.name}: {error}") from None
     return benchmarks
 
 
-def _has_its_end(line: str) -> bool:
+def _has_its_end(name: str) -> bool:
     """Of a last line with no line's end. Even so, its index may lack a digit."""
-    return line.rpartition(":")[2].isdecimal()
+    return name.rpartition(":")[2].isdecimal()
 
 
-def _split(line: str, separator: str, before: int) -> list[str] | None:
-    """Its type, mean, share, calls and name. Types and names hold separators, so it goes by the two percentages."""
-    words = cells(line, separator) if separator else line.split()
-    is_share = [word.strip().endswith("%") and word.strip()[0].isdigit() for word in words]
-    at = next((at for at in range(before + 1, len(words) - 4) if is_share[at] and is_share[at + 1]), None)
+def _splitter(header: str) -> Callable[[str], _Fields | None] | None:
+    if _HEADER.search(header):
+        return functools.partial(_split_text, before=2 + ("start" in header))
+    if found := _CSV.search(header):
+        return functools.partial(_split_csv, columns=Columns(found[0], "node type", *_NEEDED))
+    return None
+
+
+def _is_share(word: str) -> bool:
+    return word.endswith("%") and word[0].isdigit()
+
+
+def _split_text(line: str, before: int) -> _Fields | None:
+    """Types and names hold spaces, so it goes by the two percentages."""
+    words = line.split()
+    at = next((at for at in range(before + 1, len(words) - 4) if all(map(_is_share, words[at : at + 2]))), None)
     if at is None:
         return None
-    join = (separator or " ").join
-    return [join(words[: at - before]), words[at - 1], words[at], words[at + 3], join(words[at + 4 :])]
+    return " ".join(words[: at - before]), words[at - 1], words[at], words[at + 3], " ".join(words[at + 4 :])
 
 
-def _node(fields: list[str], separator: str) -> _Node:
-    """In CSV, a name's commas have become tabs. A spreadsheet has taken those of a type for separators."""
-    type_, mean, share, calls, name = (each.strip() for each in fields)
-    type_ = type_.replace(separator, ",") if separator else type_
-    return _Node(type_, nanoseconds(mean), number(share) / 100, int(number(calls)), name.replace("\t", ","))
+def _split_csv(line: str, columns: Columns) -> _Fields | None:
+    """A name's commas have become tabs. Those of a type have stayed, and a spreadsheet takes them for separators."""
+    row = cells(line, columns.separator)
+    for each in columns.readings(row):
+        if _is_share(each["%"]) and _is_share(each["cdf%"]) and each["name"]:
+            type_, name = each["nodetype"].replace(columns.separator, ","), each["name"].replace("\t", ",")
+            return type_, each["avgms"], each["%"], each["timescalled"], name
+    return _MISFIT if sum(_is_share(cell.strip()) for cell in row) > 1 else None
+
+
+def _node(type_: str, mean: str, share: str, calls: str, name: str) -> _Node:
+    if not name:
+        raise ValueError("its cells do not fit the header")
+    return _Node(type_, nanoseconds(mean), number(share) / 100, int(number(calls)), name)
 
 
 def _sheet(benchmark: _Benchmark) -> Sheet:

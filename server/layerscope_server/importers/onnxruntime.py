@@ -12,8 +12,15 @@ from layerscope_server.importers.logs import BETWEEN
 from layerscope_server.importers.stream import StreamWriter
 from layerscope_server.text import plural
 
-OPENING = re.compile(rf"\[{BETWEEN}" r'\{(?=[^{}]{0,800}"cat"\s*:\s*"(?:Session|Node)")')
+_CATEGORY = r'"cat"\s*:\s*"(?:Session|Node)"'
+_NAME = r'"(?:model_run|model_loading_\w+|session_initialization)"|_(?:kernel_time|fence_before)"'
+OPENING = re.compile(rf"\[{BETWEEN}\{{(?=[^{{}}]{{0,800}}{_CATEGORY})(?=(?s:.){{0,1500}}?(?:{_NAME}))")
 MARKS = '"Session"', '"Node"'
+
+
+def wrote(events: str) -> bool:
+    """For a profile that was wrapped or sorted. Another program may have one of its categories, or one of its names."""
+    return all(re.search(pattern, events) for pattern in (_CATEGORY, _NAME))
 
 
 def read(source: ProfileText) -> Conversion:

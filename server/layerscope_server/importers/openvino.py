@@ -10,7 +10,6 @@ from xml.etree import ElementTree
 from layerscope_protocol.averages import LayerAverages, NetworkAverages
 from layerscope_protocol.costs.cost import UNKNOWN, Cost
 from layerscope_protocol.costs.tensors import FREE, LAYER_NORM, SOFTMAX, Tensor, attention, counted
-from layerscope_protocol.layers import format_shapes
 from layerscope_server.errors import InputError
 from layerscope_server.importers.conversion import ProfileText
 from layerscope_server.importers.logs import BETWEEN
@@ -18,16 +17,18 @@ from layerscope_server.importers.reading import (
     MALFORMED,
     MICROSECOND,
     MILLISECOND,
+    Columns,
     Items,
     cause,
     cells,
+    header_pattern,
     nanoseconds,
     number,
 )
-from layerscope_server.importers.sheets import Row, Sheet, Sheets
+from layerscope_server.importers.sheets import Row, Sheet, Sheets, shapes_of
 from layerscope_server.text import duration, plural
 
-CSV = re.compile(r'"?layerName"? ?([;,\t|]) ?"?execStatus')
+CSV = re.compile(header_pattern("layer(?:Name|Type)|exec(?:Status|Type)|(?:real|cpu)Time", "layerName", "execStatus"))
 JSON = re.compile(rf'\{{(?:{BETWEEN}"report_type"\s*:\s*"\w+",)?{BETWEEN}"(?:avg|detailed)_performance"\s*:')
 LOG = re.compile(r"(?:\[ INFO \] )?(?i:Performance counts (?:sorted )?for \d+-th infer request)")
 GRAPH = re.compile(r"<net\s(?=(?s:.){0,1500}?execTimeMcs=)")
@@ -37,6 +38,7 @@ _SOFTWARE, _FACTS = "OpenVINO profile", {"runtime": "OpenVINO"}
 _NODES = re.compile(r'"nodes"\s*:\s*\[')
 _LOGGED = re.compile(r" (?:Status\.)?(EXECUTED|NOT_RUN|OPTIMIZED_OUT) +layerType: (\S+)")
 _LOGGED_TIME, _LOGGED_KERNEL = re.compile(r"realTime( \(ms\))?: (\S+)"), re.compile(r"execType: (\S+)")
+_LOGGED_COUNT = re.compile(r"Count: +(\d{1,12}) iterations")
 _CONSTANT = "Const", "Constant"
 _EVER_NEW = "Memory", "ReadValue", "Random"
 _TYPES = {"fp": "float", "bf": "bfloat", "f": "float", "i": "int", "u": "uint", "nf": "float"}
@@ -62,31 +64,38 @@ class _Request:
 
 
 def read_csv(source: ProfileText) -> Sheets:
-    requests, separator, header = list[_Request](), "", list[str]()
-    lines = "".join(source.chunks).split("\n")
+    requests, lines = list[_Request](), "".join(source.chunks).split("\n")
     for at, line in enumerate(lines):
-        if found := CSV.search(line):
-            separator, requests = found[1], [*requests, _Request()]
-            header = [each.strip(' "').partition(" ")[0] for each in cells(line[found.start() :], separator)]
-            header = [each for each in header if each]
-            continue
-        row = cells(line, separator)
-        # A fused layer's name may hold the separator, unquoted.
-        status = next((place for place, each in enumerate(row) if place and _status(each)), None)
-        if status is None:
-            requests[-1].closed |= bool(row) and row[0].startswith("Total")
-            if not requests[-1].closed and len(row) == len(header) and row[-1][-1].isdigit():
-                raise InputError(f"cannot read {_line(source, at)}: {row[1][:40]!r} is not a status")
-        elif len(row) - status >= len(header) - 1 or at + 1 < len(lines):
-            fields = dict(zip(header[1:], (each.strip() for each in row[status:]), strict=False))
-            try:
-                if len(row) - status > len(header) - 1 and separator == ",":
-                    raise ValueError("it has more cells than the header, as when decimal commas are not quoted")
-                about = _status(row[status]), fields["layerType"], fields["execType"], nanoseconds(fields["realTime"])
-            except MALFORMED as error:
-                raise InputError(f"cannot read {_line(source, at)}: {cause(error)}") from None
-            requests[-1].counters.append(_Counter(separator.join(row[:status]).strip(), *about))
+        try:
+            if header := "execstatus" in line.lower() and CSV.search(line):
+                columns = Columns(header[0], "layerName", "execStatus", "layerType", "execType", "realTime")
+                requests.append(_Request())
+            elif requests and (at + 1 < len(lines) or _is_whole(line, columns)):
+                _add_row(requests[-1], cells(line, columns.separator), columns)
+        except ValueError as error:
+            raise InputError(f"cannot read {_line(source, at)}: {error}") from None
     return _averaged(requests, source.name)
+
+
+def _is_whole(line: str, columns: Columns) -> bool:
+    """Of a last line with no line's end."""
+    row = cells(line, columns.separator)
+    return "Total" in row or (len(row) >= len(columns.keys) and columns.keys[-1] != "realtime")
+
+
+def _add_row(request: _Request, row: list[str], columns: Columns) -> None:
+    """A fused layer's name may hold the separator, unquoted."""
+    readings = list(columns.readings(row))
+    fields = next((each for each in readings if _status(each["execstatus"])), readings[-1])
+    if status := _status(fields["execstatus"]):
+        if columns.separator == "," and fields is not readings[0]:
+            raise ValueError("it has more cells than the header, as when decimal commas are not quoted")
+        about = fields["layername"], status, fields["layertype"], fields["exectype"]
+        request.counters.append(_Counter(*about, nanoseconds(fields["realtime"])))
+    elif fields["layername"].startswith("Total"):
+        request.closed = True
+    elif not request.closed and len(row) == len(columns.keys) and fields["realtime"][-1:].isdigit():
+        raise ValueError(f"{fields['execstatus'][:40]!r} is not a status")
 
 
 def _line(source: ProfileText, at: int) -> str:
@@ -117,8 +126,8 @@ def read_json(source: ProfileText) -> Sheets:
 
 
 def read_log(source: ProfileText) -> Sheets:
-    requests = list[_Request]()
-    for at, line in enumerate("".join(source.chunks).split("\n")):
+    requests, text = list[_Request](), "".join(source.chunks)
+    for at, line in enumerate(text.split("\n")):
         if LOG.search(line):
             requests.append(_Request())
         elif (found := _LOGGED.search(line)) and (time := _LOGGED_TIME.search(line)) and " cpu" in line:
@@ -132,6 +141,8 @@ def read_log(source: ProfileText) -> Sheets:
             requests[-1].closed = True
     sheets = _averaged(requests, source.name)
     [sheet] = sheets.networks
+    if len(counts := _LOGGED_COUNT.findall(text)) == 1:
+        sheet.over = sheet.over._replace(inferences=int(counts[0]) or None)
     if shortened := [row for row in sheet.rows if row.name.endswith("...")]:
         sheet.notes.append("The log cuts names short. -report_type average_counters saves them whole.")
     for row in shortened:
@@ -267,8 +278,7 @@ def _layer(element: ElementTree.Element) -> _Layer:
     written = list(map(_tensor, element.findall("output/port")))
     read = {port.get("id", ""): _tensor(port) for port in element.findall("input/port")}
     row = _named(element.attrib["name"], element.attrib["type"], data.get("primitiveType", ""))
-    sides = ([["?" if size < 0 else size for size in each.shape] for each in side] for side in (read.values(), written))
-    row.shapes = format_shapes(*sides)
+    row.shapes = shapes_of(read.values(), written)
     if (time := data.get("execTimeMcs", "not_executed")) != "not_executed":
         row.times = LayerAverages(nanoseconds(time, MICROSECOND))
     order = data.get("execOrder", "")

@@ -11,6 +11,7 @@ LONGEST_TABLE = 100_000_000
 MILLISECOND, MICROSECOND = 1_000_000, 1000
 
 _MOST_NS = 1 << 60
+_SEPARATORS, _MOST_SPARE = ";,\t|", 200
 _NUMBER = re.compile(r"[0-9]+(?:\.[0-9]*)?(?:[eE][-+]?[0-9]{1,3})?|\.[0-9]+")
 _BETWEEN_ITEMS = re.compile(r"[\s,]*+")
 _DECODER = json.JSONDecoder(strict=False)
@@ -32,6 +33,22 @@ def nanoseconds(value: object, unit: int = MILLISECOND) -> int:
     return found
 
 
+def header_pattern(known: str, *needed: str) -> str:
+    """Matches a header that has the `needed` columns, in any order and case.
+
+    It starts at a `known` column, or at the line's start if only other cells come first. A log's stamp is no cell.
+    """
+    column = rf'"? ?(?:{known})(?: \(ms\))? ?"? ?'
+    after_others = "|".join(rf"(?:[^\n;,\t|]{{0,30}}+[{x}] ?){{1,8}}?{column}[{x}]" for x in _SEPARATORS)
+    start = rf"^(?={after_others})|(?<!\w)(?! )(?={column}[{_SEPARATORS}])"
+    has_all = "".join(rf"(?=[^\n]{{0,400}}?\b{name}\b)" for name in needed)
+    return rf"(?im:(?:{start}){has_all}[^\n]*)"
+
+
+def spellings(mark: str) -> tuple[str, ...]:
+    return tuple({mark, mark.lower(), mark.upper(), mark.title(), mark.capitalize(), mark[0].upper() + mark[1:]})
+
+
 def cells(line: str, separator: str) -> list[str]:
     """Without the empty ones at its end. A quote that is left open, as one in a name may be, is taken as text."""
     try:
@@ -41,6 +58,31 @@ def cells(line: str, separator: str) -> list[str]:
     while found and not found[-1].strip():
         found.pop()
     return found
+
+
+class Columns:
+    """A table's header. A column's key is its heading's letters and `%`, in lower case and without a unit."""
+
+    def __init__(self, header: str, loose: str, *needed: str) -> None:
+        """The column `loose` may hold the separator, unquoted. Raises `ValueError` if a `needed` one is missing."""
+        self.separator = max(_SEPARATORS, key=header.count)
+        self.keys = [_key(each) for each in cells(header, self.separator)]
+        for name in loose, *needed:
+            if (count := self.keys.count(_key(name))) != 1:
+                raise ValueError(f"the header has {count or 'no'} column{'s' * bool(count)} called {name!r}")
+        self._loose = self.keys.index(_key(loose))
+
+    def readings(self, row: list[str]) -> Iterator[dict[str, str]]:
+        """The ways to share out its spare cells: first all to the loose column, and in the end all to the last."""
+        join, at, last = self.separator.join, self._loose, len(self.keys) - 1
+        for spare in range(min(max(len(row) - len(self.keys), 0), _MOST_SPARE), -1, -1):
+            own = [*row[:at], join(row[at : at + spare + 1]), *row[at + spare + 1 :]]
+            own = [*own[:last], join(own[last:])] + [""] * last
+            yield dict(zip(self.keys, map(str.strip, own), strict=False))
+
+
+def _key(heading: str) -> str:
+    return re.sub(r"\(.*|[^a-z%]", "", heading.lower())
 
 
 class Items:

@@ -1,11 +1,13 @@
 """What the benchmark tools save of a network: mean times, a graph, or whole inferences. Several files may add up."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from layerscope_protocol.averages import LayerAverages, NetworkAverages, as_facts
 from layerscope_protocol.costs.cost import UNKNOWN, Cost
+from layerscope_protocol.costs.tensors import Tensor
+from layerscope_protocol.layers import format_shapes
 from layerscope_protocol.limits import LIMITS
 from layerscope_protocol.span_records import EXECUTION, INFERENCE
 from layerscope_server.errors import InputError
@@ -31,6 +33,11 @@ class Row:
     cost: Cost = UNKNOWN
     inputs: Sequence[int] = ()
     parent: int | None = None
+
+
+def shapes_of(read: Iterable[Tensor], written: Iterable[Tensor]) -> str:
+    """A size that is left open is negative."""
+    return format_shapes(*([["?" if size < 0 else size for size in x.shape] for x in side] for side in (read, written)))
 
 
 class Timed(NamedTuple):

@@ -8,12 +8,11 @@ from typing import Any
 from layerscope_protocol.averages import LayerAverages, NetworkAverages
 from layerscope_protocol.costs.cost import LARGEST, UNKNOWN, Cost
 from layerscope_protocol.costs.tensors import FREE, SOFTMAX, Tensor, counted
-from layerscope_protocol.layers import format_shapes
 from layerscope_server.errors import InputError
 from layerscope_server.importers.conversion import ProfileText
 from layerscope_server.importers.logs import BETWEEN
 from layerscope_server.importers.reading import MALFORMED, Items, cause, nanoseconds, number
-from layerscope_server.importers.sheets import Row, Sheet, Sheets, Timed
+from layerscope_server.importers.sheets import Row, Sheet, Sheets, Timed, shapes_of
 from layerscope_server.text import duration, plural
 
 _FIRST_KEY = r'"count" : \d+ \}|"(?:count|name|averageMs)"(?=(?s:.){0,1500}?"timeMs"\s*:)'
@@ -108,9 +107,8 @@ def _table(lines: list[str], count: int) -> Sheet:
     """The name comes first up to release 8.5, and last since. Older ones have no median."""
     header = next((line for line in lines if "Layer" in line and "Avg" in line), "")
     columns, name_first, rows, closed = 3 + ("Median" in header), header.startswith("Layer"), [], False
-    for line in (
-        lines[lines.index(header) + 1 : len(lines) - 1] + [lines[-1]] * ("Total" in lines[-1]) if header else ()
-    ):
+    whole = lines if "Total" in lines[-1] else lines[:-1]  # The last has no line's end, so it may be cut off.
+    for line in whole[lines.index(header) + 1 :] if header else ():
         words = line.rsplit(None, columns) if name_first else line.split(None, columns)
         if len(words) <= columns:
             continue
@@ -154,9 +152,9 @@ def read_times(source: ProfileText) -> Sheets:
     return Sheets(software=_SOFTWARE, networks=[Sheet(spans=spans, notes=notes, lacks=lacks, facts=_FACTS)])
 
 
-def _moment(milliseconds: Any) -> int:
+def _moment(milliseconds: object) -> int:
     """The first may be just before the clock's start."""
-    return nanoseconds(max(milliseconds, 0))
+    return 0 if str(milliseconds).startswith("-") else nanoseconds(milliseconds)
 
 
 def read_layers(source: ProfileText) -> Sheets:
@@ -185,8 +183,7 @@ def _detailed(layer: dict[str, Any]) -> Row:
     row = _named(str(layer["Name"]))
     row.op = str(layer.get("ParameterType") or layer.get("LayerType") or row.op)
     read, written = ([_tensor(each) for each in layer.get(key, ())] for key in ("Inputs", "Outputs"))
-    sides = ([["?" if size < 0 else size for size in each.shape] for each in side] for side in (read, written))
-    row.shapes = format_shapes(*sides)
+    row.shapes = shapes_of(read, written)
     if read and written and all(each.dtype and min(each.shape, default=0) >= 0 for each in (*read, *written)):
         row.cost = _cost(layer, row.op, read, written)
     return row

@@ -16,8 +16,6 @@ _IN_AN_OBJECT = r'(?:\{[ \t]{0,8})?"traceEvents"\s{0,64}:\s{0,64}\['
 _BARE = rf"\[(?={BETWEEN}" r'\{[^{}]{0,800}"(?:(?:ph|dur|tid)"\s*:|args"\s*:\s*\{))'
 OPENING = re.compile(f"{_IN_AN_OBJECT}|{_BARE}")
 MARKS = '"traceEvents"', '"ph"', '"dur"', '"tid"', '"args"'
-_OF_ONNX_RUNTIME = re.compile(r'"(?:model_run|model_loading_\w+|session_initialization)"|_kernel_time"')
-"""Its own opening knows only a profile that is as it was written, and not one that was wrapped or sorted."""
 _HEAD = 1 << 16
 
 
@@ -27,7 +25,7 @@ def read(source: ProfileText) -> Conversion:
         head += chunk
     opening = OPENING.match(head)
     head = head[opening.end() if opening else head.find("[") + 1 :]
-    if _OF_ONNX_RUNTIME.search(head, 0, _HEAD // 2):
+    if onnxruntime.wrote(head[: _HEAD // 2]):
         return onnxruntime.read(dataclasses.replace(source, chunks=itertools.chain(["[" + head], source.chunks)))
 
     # These load NumPy, which most commands can start without.
