@@ -74,6 +74,26 @@ def test_totals_agree_with_pytorchs_counter_and_no_bit_changes(torch, client, fi
         assert report["networks"][place]["memory"]["total"]["parameters"] == parameters
 
 
+@pytest.mark.parametrize("mode", ["no_grad", "inference_mode"])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_operators_that_call_others_compute_the_same_while_they_are_counted(torch, client, mode, autocast):
+    def forward(self, x):
+        z = torch.complex(x[0], x[1])
+        products = self.linear(x.transpose(0, 1)), torch.einsum("abc,abd->cd", x, x), self.bilinear(x, x)
+        fused = self.gru(x)[0], self.attention(x, x + 1, x + 1)[0], self.encoder(x)
+        return *products, *fused, torch.fft.hfft(z), torch.linalg.pinv(z)
+
+    nn, x = torch.nn, torch.randn(3, 5, 128)
+    parts = {"linear": nn.Linear(128, 17), "bilinear": nn.Bilinear(128, 128, 2)}
+    parts |= {"gru": nn.GRU(128, 80, batch_first=True), "attention": nn.MultiheadAttention(128, 2, batch_first=True)}
+    model = calling(torch, forward, **parts, encoder=nn.TransformerEncoderLayer(128, 2, 64, batch_first=True)).eval()
+    with getattr(torch, mode)(), torch.autocast("cpu", enabled=autocast):
+        expected = model(x)
+        with layerscope.torch.instrument(model, client=client):
+            pairs = zip(model(x), expected, strict=True)
+    assert [a.dtype == b.dtype and torch.equal(a, b) for a, b in pairs] == [True] * 8
+
+
 def test_a_model_and_its_export_agree(torch, ort, client, finish):
     names = [name for name in NAMES if name != "fused attention"]
     for model, shape in map(examples(torch).get, names):

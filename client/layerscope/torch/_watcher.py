@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import torch
 from torch.utils import _python_dispatch as dispatch
 
+from layerscope.torch import _redispatch
 from layerscope.torch._tree import ModuleLayer
 
 _MOST_OPERATORS = 50_000  # Each costs some microseconds, and one call may loop for long.
@@ -79,7 +80,7 @@ class Watcher(_Mode):  # type: ignore[misc]
         self._tell("leave", member, outputs)
 
     def __torch_dispatch__(self, operator: Any, _types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        outputs = operator(*arguments, **(keywords or {}))
+        outputs = _redispatch.run(operator, arguments, keywords or {})
         self._operators += 1
         self._tell("ran", operator, arguments, keywords or {}, outputs)
         return outputs
@@ -99,7 +100,8 @@ class Watcher(_Mode):  # type: ignore[misc]
 def can_watch() -> bool:
     """In older releases, a mode would change how compiled code runs."""
     needed = (_Mode, "ignore_compile_internals"), (_Mode, "_should_skip_dynamo"), (dispatch, "_push_mode")
-    return all(hasattr(*each) for each in needed) and hasattr(torch._C._functorch, "maybe_current_level")
+    keys = all(hasattr(torch._C, name) for name in _redispatch.NEEDED)
+    return keys and all(hasattr(*each) for each in needed) and hasattr(torch._C._functorch, "maybe_current_level")
 
 
 def _is_unwatched() -> bool:
