@@ -12,7 +12,9 @@ import layerscope
 from layerscope_protocol.costs.cost import UNKNOWN, Cost
 from layerscope_server.query.cost_fitting import fit
 from layerscope_server.query.grouping import Grouping
+from layerscope_server.query.measuring import measure
 from layerscope_server.report.compute import build_report
+from layerscope_server.report.cost_advice import verdict
 from tests import costed, planted, reports
 from tests.costed import MILLISECOND, PEAKS
 from tests.program import ROOT, run
@@ -146,6 +148,83 @@ def test_a_few_sizes_give_the_costs_at_any_other():
     batch, tokens = np.array([(1, 3), (1, 4), (2, 9), (3, 5), (1, 40), (7, 1000), (5, 77)], float).T
     wanted = np.column_stack([600 * batch * tokens + 8 * batch * tokens**2, 10**6 + 12 * batch * tokens, 0 * batch])
     counted = np.column_stack([wanted[:5], [np.nan] * 4 + [1]])
-    terms, factors = fit(np.column_stack([batch, tokens, batch, tokens + 1]), counted)
-    assert (terms @ factors)[:, :3] == pytest.approx(wanted)
-    assert np.isnan((terms @ factors)[:, 3]).all()
+    sizes = np.column_stack([batch, tokens, batch, tokens + 1, 0 * batch])
+    found, rows, columns = fit(sizes[:5], counted), np.arange(7)[:, None], np.arange(4)
+    values = found.values(found.terms(sizes), rows, columns)
+    assert values[:, :3] == pytest.approx(wanted)
+    assert np.isnan(values[:, 3]).all()
+    assert np.isnan(found.values(found.terms(sizes + np.array([0, 0, 0, 0, 1])), rows, columns)).all()
+
+
+def varying(path, sizes, attributes=None):
+    """Its one layer does a thousand operations for each of `size` squared, and was counted at three sizes."""
+    with planted.connect(path) as client:
+        layer = (network := client.network("net")).layer("square")
+        for size in 1, 2, 3:
+            network._add_cost(layer, Cost(1000 * size**2, 10**6, size, size, inputs=f"|||{size}"))
+        for number, size in enumerate(sizes):
+            start, own = (1 + number) * MILLISECOND, {"shape": str(size), **(attributes[number] if attributes else {})}
+            with network.inference(start_ns=start, end_ns=start + MILLISECOND, attributes=own):
+                layer.record(start, start + MILLISECOND)
+    return path
+
+
+@pytest.mark.parametrize("most_groups", [0, 10**6])
+def test_very_many_shapes_add_up_exactly_in_few_entries(tmp_path, monkeypatch, most_groups):
+    monkeypatch.setattr("layerscope_server.query.costs._MOST_GROUPS", most_groups)
+    monkeypatch.setattr("layerscope_server.query.costs._BATCH", 50)
+    network = network_of(source := varying(tmp_path / "many.bin", sizes := range(1, 2001)))
+    total = network["efficiency"]["total"]
+    assert (total["flops"], network["memory"]["peak_bytes"]) == (sum(1000 * size**2 for size in sizes), 2000)
+    assert total["limit_ns"] == pytest.approx(sum(max(10 * size**2, 10**5) for size in sizes), rel=1e-5)
+    with selected(source) as selection:
+        [measured] = measure(selection, Grouping(), exact=False, costs=True).cohorts[0].networks.values()
+    assert sum(len(each.layers) for each in measured.runs) < 400
+
+
+def test_figures_that_cannot_be_are_unknown(tmp_path):
+    steps = [{"context": n, "batch": 1e-300, "cache_bytes": n * 10**18} for n in (1, 2)]
+    network = network_of(varying(tmp_path / "absurd.bin", [3, 10**17], steps))
+    assert (network["layers"][0]["flops"], network["memory"]["cache_bytes_per_token"]) == (None, None)
+
+
+def advice(tmp_path, peaks, *, starts=(1, 2), **cost):
+    """For a layer that takes a millisecond, with a bandwidth of 10 GB/s."""
+    with planted.connect(tmp_path / "one.bin") as client:
+        layer = (network := client.network("net")).layer("only", **cost)
+        for start in (round(each * MILLISECOND) for each in starts):
+            with network.inference(start_ns=start, end_ns=start + MILLISECOND):
+                layer.record(start, start + MILLISECOND)
+    with selected(tmp_path / "one.bin") as selection:
+        [network] = build_report(selection, Grouping(peak_flops=tuple(peaks.items()), peak_bandwidth=1e10)).networks
+    return " ".join(verdict(network, network.efficiency))
+
+
+@pytest.mark.parametrize(
+    ("cost", "ending"),
+    [
+        ({"flops": 9e7, "dtype": "float32"}, "such as int8, would make it much faster."),
+        ({"flops": 36e7, "dtype": "int8"}, "Only fewer operations would make it much faster."),
+        ({"flops": 5e6, "dtype": "float16"}, "slow in float16, so try float32."),
+        ({"flops": 1e6, "bytes": 2e6, "activation_bytes": 1e3}, "a larger batch or another runtime."),
+        ({"flops": 1e5, "bytes": 2e6, "activation_bytes": 1e6}, "exporting the model, or another layout."),
+        ({"flops": 9e8}, "or the peaks are too low."),
+    ],
+)
+def test_advice_fits_the_layer_and_the_machine(tmp_path, cost, ending):
+    text = advice(tmp_path, {"float32": 1e11, "float16": 1e10, "int8": 4e11}, **cost)
+    assert (text.endswith(ending), "at once" in text) == (True, False)
+
+
+def test_inferences_that_overlap_are_said_to(tmp_path):
+    assert "1.5 inferences ran at once" in advice(tmp_path, {"float32": 1e11}, starts=(1, 1, 9), flops=1e6)
+
+
+def test_memory_has_weights_that_never_ran_and_names_a_peak_that_is_not_shown(tmp_path, mixed):
+    with planted.connect(tmp_path / "idle.bin") as client:
+        network = client.network("net")
+        layers = [network.layer(name, weight_bytes=10) for name in ("used", "experts.0", "experts.1")]
+        planted.play(network, layers[:1], [[100]])
+    blocks = network_of(tmp_path / "idle.bin")["memory"]["blocks"]
+    assert [(each["name"], each["weight_bytes"]) for each in blocks] == [("experts.*", 20), ("used", 10)]
+    assert network_of(mixed, layers=["dense"])["memory"]["peak_name"] == "add"

@@ -97,6 +97,12 @@ class Database:
         with self._naming_damage():
             return dict(self.connection.execute(query, values or None).fetchnumpy())
 
+    def batches(self, query: str, size: int) -> Iterator[dict[str, Any]]:
+        """Like `columns`, for so many rows at a time. Ask nothing else meanwhile."""
+        with self._naming_damage():
+            for batch in self.connection.sql(query).to_arrow_reader(size):
+                yield {name: batch[name].to_numpy(zero_copy_only=False) for name in batch.schema.names}
+
     def _fetch(self, wanted: Sequence[tuple[Index, Callable[[], _File]]]) -> list[_File]:
         paths, remote = [], any(index.remote for index, _ in wanted)
         for path in in_parallel(lambda pair: pair[1](), wanted, remote=remote):

@@ -60,6 +60,8 @@ class MeasuredNetwork:
     """In those, by the first three fields of a `FirstPart`."""
     # `costs.py` fills in the rest, if it is asked to.
     runs: list[Runs] = field(default_factory=list)
+    busy_ns: int = 0
+    """The time in which at least one of its inferences ran, in each recording."""
     cache_bytes: int | None = None
     cache_growth: int | None = None
     counted: int = 0

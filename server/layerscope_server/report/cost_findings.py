@@ -19,6 +19,8 @@ def memory_bound_decoding(network: Network) -> Iterator[Finding]:
     for phase in (each for each in phases if each.value == Phase.DECODE):
         if not (efficiency := phase.efficiency) or efficiency.coverage < _MOST_COVERED:
             continue
+        if phase.other.other_layers_ns:  # Some layers say nothing of a whole step.
+            continue
         total, steps = efficiency.total, max(phase.inferences.with_layers, 1)
         moved, rate = total.bytes or 0, total.bytes_per_second
         if peaks := efficiency.peaks:

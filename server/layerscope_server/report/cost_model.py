@@ -49,6 +49,8 @@ class Efficiency:
     device_time: bool
     """Whether its times are a device's. They are then of only the inferences that have those."""
     peaks: Peaks | None
+    at_once: float
+    """How many of them ran at a time, on average, while any did."""
     blocks: list[Rate] = field(default_factory=list)
     layers: list[Rate] = field(default_factory=list)
     """In both, the largest saving comes first, or else the longest time."""
@@ -75,6 +77,7 @@ class Memory:
     peak_bytes: int | None
     """The most that the tensors which one inference made held at once."""
     peak_layer: int | None
+    peak_name: str | None
     peak_estimated: bool
     cache_bytes: int | None
     """The largest cache that a step was given."""

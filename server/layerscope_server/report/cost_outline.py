@@ -4,10 +4,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from layerscope_protocol.attributes import Key
+from layerscope_protocol.labels import WITH_OPERATORS
 from layerscope_server.query.conditions import Piece
 from layerscope_server.render.sections import BAR, Cell, Section
 from layerscope_server.render.showing import Showing
-from layerscope_server.report.cost_model import Bound, Efficiency, Holding, Memory, Rate
+from layerscope_server.report.averages import with_costs_of_one_inference
+from layerscope_server.report.cost_advice import of_limit, verdict
+from layerscope_server.report.cost_model import Efficiency, Holding, Memory, Rate
 from layerscope_server.report.costs import known_sum
 from layerscope_server.report.efficiency import launches_only, peak_rate
 from layerscope_server.report.memory import size_of
@@ -16,28 +19,18 @@ from layerscope_server.text import amount, duration, plural, size
 
 _Row = TypeVar("_Row")
 _ROWS = 12  # of a table that shares no screen
-_NEAR = 0.6  # of the limit
-_WORTH_SAVING = 0.15  # of the time
+_COLD, _NOTABLE = 3, 0.2  # times the median of the rest, and of the time
 _NO_PEAKS = (
     "The limit is unknown. Run `layerscope calibrate` where the model runs, or give --peak-flops and --peak-bandwidth."
 )
-_REMEDIES = {
-    Bound.COMPUTE: "Try another layout, thread count or runtime, or a larger batch.",
-    Bound.MEMORY: "Try fusing it with its neighbours, by compiling or exporting the model, or another layout.",
-    Bound.OVERHEAD: "Its calls have little to do, so try a larger batch, or compiling or exporting the model.",
-}
-_AT_THE_LIMIT = {
-    Bound.COMPUTE: "Only fewer operations or a narrower type, such as int8, would make it much faster.",
-    Bound.MEMORY: "Only fewer bytes, as with int8 weights, or a larger batch would make it much faster.",
-}
 
 
 def parts_of(network: Network, key: str | None) -> list[tuple[str, Breakdown]]:
     """Each with its title. A prefill and a decode step have little in common, so phases are always apart."""
-    splits = network.splits
+    splits, whole = network.splits, with_costs_of_one_inference(network)
     if not splits and network.generation:
         key, splits = Key.PHASE, network.generation.phases
-    return [(str(Piece(key or "", each.value, ())), each) for each in splits] or [("", network)]
+    return [(str(Piece(key or "", each.value, ())), each) for each in splits] or [("", whole)]
 
 
 def efficiency_sections(network: Network, report: Report, showing: Showing) -> Iterator[Section]:
@@ -45,17 +38,27 @@ def efficiency_sections(network: Network, report: Report, showing: Showing) -> I
     for title, part in parts_of(network, report.split):
         section = Section(f"{', '.join(filter(None, (network.name, title)))}: efficiency")
         if part.efficiency:
-            work, limit, verdict = describe_efficiency(part, part.efficiency)
-            section.lines, told = [*work, *limit * (limit != told), *verdict], limit
+            work, limit, advice = describe_efficiency(part, part.efficiency)
+            cold = [] if told or report.split or report.recording.warmup else _cold_start(network, part)
+            section.lines, told = [*work, *limit * (limit != told), *advice, *cold], limit
             _add_rates(section, part.efficiency, report.by, showing)
         else:
             section.lines = [why_unknown(part)]
         yield section
 
 
+def _cold_start(network: Network, part: Breakdown) -> list[str]:
+    """A decoder has no finding for that, as its first step may only have had more to do."""
+    first_ns, usual_ns = part.inferences.first_ns, part.inferences.rest.p50_ns
+    if network.generation and first_ns > max(_COLD * usual_ns, _NOTABLE * part.inferences.total_ns) and usual_ns > 0:
+        return [f"The first took {duration(first_ns)}, and the median {duration(usual_ns)}: try --warmup 1."]
+    return []
+
+
 def describe_efficiency(part: Breakdown, efficiency: Efficiency) -> tuple[list[str], list[str], list[str]]:
     """What was done, what the machine could do, and what follows."""
-    return [*_work(part, efficiency)], [*_limit(efficiency)], [*_verdict(efficiency)]
+    advice = " ".join(verdict(part, efficiency))
+    return [*_work(part, efficiency)], [*_limit(efficiency)], [advice] if advice else []
 
 
 def _work(part: Breakdown, efficiency: Efficiency) -> Iterator[str]:
@@ -81,30 +84,17 @@ def _limit(efficiency: Efficiency) -> Iterator[str]:
     yield f"limit: {rates}, {peaks.source}"
 
 
-def _verdict(efficiency: Efficiency) -> Iterator[str]:
-    total = efficiency.total
-    if total.saving_ns is None:
-        return
-    saved = total.saving_ns / max(total.time_ns, 1)
-    text = f"At the limit it would save an estimated {saved:.0%}."
-    if total.bound in _AT_THE_LIMIT and saved < 1 - _NEAR:
-        text += f" It is bound by {total.bound}. {_AT_THE_LIMIT[Bound(total.bound)]}"
-    for first in efficiency.blocks[:1]:
-        if first.bound and (first.saving_ns or 0) > _WORTH_SAVING * total.time_ns and saved >= 1 - _NEAR:
-            is_near = _of_limit(first) >= _NEAR and first.bound in _AT_THE_LIMIT
-            text += f" {first.name} has most to gain. {(_AT_THE_LIMIT if is_near else _REMEDIES)[Bound(first.bound)]}"
-    yield text
-
-
-def _of_limit(rate: Rate) -> float:
-    return (rate.limit_ns or 0) / max(rate.time_ns, 1)
-
-
 def why_unknown(part: Breakdown) -> str:
     if not any(layer.count for layer in part.layers):
         return "No layer was timed."
     if any(layer.flops is not None for layer in part.layers) and launches_only(x.backend or "" for x in part.layers):
-        return "Only the launching of the device's work was timed. In PyTorch, record with --operators."
+        return "Only the launching of the device's work was timed. Report on a trace from torch.profiler, with shapes."
+    if isinstance(part, Network) and part.name.endswith(WITH_OPERATORS):
+        return f"Costs are counted on the modules of {part.name.removesuffix(WITH_OPERATORS)}."
+    if any((layer.op or "").startswith("aten::") for layer in part.layers):
+        return "Nothing says what its layers cost. Give torch.profiler record_shapes=True."
+    if part.averages and not any(layer.shapes for layer in part.layers):
+        return "Nothing says what its layers cost. For TensorRT or OpenVINO, also give the file of the layers or graph."
     return "Nothing says what its layers cost. See docs/efficiency.md for the sources that do."
 
 
@@ -113,7 +103,7 @@ def _add_rates(section: Section, efficiency: Efficiency, by: str, showing: Showi
         mark = "~" * rate.estimated
         flops = mark + amount(rate.flops_per_second) if rate.flops else ""
         moved = mark + amount(rate.bytes_per_second) if rate.bytes else ""
-        limit = ["", ""] if rate.saving_ns is None else [f"{_of_limit(rate):.0%}", duration(rate.saving_ns)]
+        limit = ["", ""] if rate.saving_ns is None else [f"{of_limit(rate):.0%}", duration(rate.saving_ns)]
         return [rate.name, rate.op or "", rate.bound or "", duration(rate.time_ns), flops, moved, *limit]
 
     def rest(rates: Sequence[Rate]) -> list[Cell]:
@@ -165,9 +155,8 @@ def _tensors(network: Network, memory: Memory) -> Iterator[str]:
     if total.activation_bytes:
         yield f"activations: {size(total.activation_bytes)} made in a mean inference"
     if memory.peak_bytes:
-        title = network.titles().get(memory.peak_layer or -1, "a layer that is not shown")
         peak = "an estimated " * memory.peak_estimated + size(memory.peak_bytes)
-        yield f"peak: {peak} of activations held at once, in {title}"
+        yield f"peak: {peak} of activations held at once, in {memory.peak_name}"
     if memory.cache_bytes:
         growth = memory.cache_bytes_per_token
         grows = f", growing by {size(growth)} a token for each sequence" if growth else ""

@@ -59,7 +59,7 @@ def add_declared(layers: list[Layer], measured: MeasuredNetwork) -> None:
 
 def add_totals(costed: Costed) -> None:
     runs = costed.runs
-    totals = (costed.sums(runs.costs[:, column] * runs.counts).tolist() for column in (FLOPS, BYTES, ACTIVATION_BYTES))
+    totals = (costed.sums(runs.costs[:, column]).tolist() for column in (FLOPS, BYTES, ACTIVATION_BYTES))
     for layer, *own in zip(costed.layers, *totals, strict=True):
         if layer.count:
             layer.flops, layer.bytes, layer.activation_bytes = map(whole_number, own)

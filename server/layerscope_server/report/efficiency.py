@@ -26,8 +26,8 @@ def _as_stated(grouping: Grouping, measured: Peaks | None) -> Peaks | None:
     if flops and bandwidth:
         return Peaks(flops, bandwidth, None, "as stated")
     if measured and (flops or bandwidth):
-        flops, bandwidth = flops or measured.flops_per_second, bandwidth or measured.bytes_per_second
-        return Peaks(flops, bandwidth, measured.threads, "partly as stated")
+        flops = flops if USUAL_DTYPE in flops else measured.flops_per_second | flops
+        return Peaks(flops, bandwidth or measured.bytes_per_second, measured.threads, "partly as stated")
     return measured
 
 
@@ -83,11 +83,13 @@ def efficiency_of(
     if not (on_device or grouping.layers):
         other = network.other
         whole_ns += other.unattributed_ns + other.named_spans_ns + other.unknown_layers_ns
+    is_timed = measured.busy_ns and not measured.averages
     return Efficiency(
         total=total,
         coverage=min(total.time_ns / max(whole_ns, 1), 1.0),
         device_time=on_device,
         peaks=peaks,
+        at_once=max(round(measured.inferences.total_ns / measured.busy_ns, 2), 1.0) if is_timed else 1.0,
         blocks=rates(each_block(network, measured, grouping)),
         layers=rates(each_layer(network)),
     )
@@ -105,7 +107,7 @@ def _figures(
     runs, layers = costed.runs, costed.layers
     counted = runs.beside_device if on_device else np.ones(len(runs.counts), bool)
     known = counted & ~np.isnan(runs.costs[:, FLOPS])
-    flops, moved = (runs.costs[:, column] * runs.counts for column in (FLOPS, BYTES))
+    flops, moved = runs.costs[:, FLOPS], runs.costs[:, BYTES]
     compute = memory = np.zeros(len(flops))
     if peaks:
         compute = 1e9 * flops / np.array([peak_rate(peaks, layer.dtype) for layer in layers])[costed.places]

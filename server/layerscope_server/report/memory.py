@@ -34,19 +34,31 @@ def memory_of(network: Breakdown, costed: Costed, measured: MeasuredNetwork, gro
 
     total = holding(Members("", None, [*layers]))
     total.layers = []
-    if (total.parameters, total.weight_bytes, total.activation_bytes) == (None, None, None):
-        return None
     peak, place, estimated = _measured_peak(costed) or _peak_by_connections(costed) or (None, None, False)
+    if {total.parameters, total.weight_bytes, total.activation_bytes, peak, measured.cache_bytes} == {None}:
+        return None
     return Memory(
         total=total,
         peak_bytes=peak,
         peak_layer=None if place is None else costed.layers[place].id,
+        peak_name=None if place is None else Breakdown(layers=costed.layers).titles()[costed.layers[place].id],
         peak_estimated=estimated,
         cache_bytes=measured.cache_bytes,
         cache_bytes_per_token=measured.cache_growth,
-        blocks=ranked(each_block(network, measured, grouping)),
+        blocks=ranked(_with_the_idle(list(each_block(network, measured, grouping)), network, measured)),
         layers=ranked(each_layer(network)),
     )
+
+
+def _with_the_idle(blocks: list[Members], network: Breakdown, measured: MeasuredNetwork) -> list[Members]:
+    """The tree has only layers that ran, and one that did not may still hold weights."""
+    shown, idle = {id_ for block in blocks for id_ in block.layers}, dict[str, Members]()
+    if layers := [layer for layer in network.layers if layer.weight_bytes and layer.id not in shown]:
+        names = Grouping(by="block").groups(measured.common.layers)
+        for layer in layers:
+            name = names.get(layer.id) or layer.name
+            idle.setdefault(name, Members(name, layer.op, [])).layers.append(layer.id)
+    return [*blocks, *idle.values()]
 
 
 def size_of(holding: Holding) -> int:
@@ -55,7 +67,7 @@ def size_of(holding: Holding) -> int:
 
 def _measured_peak(costed: Costed) -> tuple[int, int, bool] | None:
     """Of those that saw the peak, the one that makes the most has brought it about."""
-    live, made = (np.nan_to_num(costed.runs.costs[:, column]) for column in (LIVE_BYTES, ACTIVATION_BYTES))
+    live, made = (np.nan_to_num(costed.runs.most[:, column]) for column in (LIVE_BYTES, ACTIVATION_BYTES))
     if not live.any():
         return None
     row = np.lexsort((made, live))[-1]
@@ -65,7 +77,7 @@ def _measured_peak(costed: Costed) -> tuple[int, int, bool] | None:
 def _peak_by_connections(costed: Costed) -> tuple[int, int, bool] | None:
     """As if layers ran in the order of their declaration, and each output were freed after its last use."""
     layers, sizes = costed.layers, np.zeros(len(costed.layers))
-    np.maximum.at(sizes, costed.places, np.nan_to_num(costed.runs.costs[:, ACTIVATION_BYTES]))
+    np.maximum.at(sizes, costed.places, np.nan_to_num(costed.runs.most[:, ACTIVATION_BYTES]))
     if not sizes.any() or not any(layer.inputs for layer in layers):
         return None
     last_use: dict[int, int] = {}

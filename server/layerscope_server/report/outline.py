@@ -115,7 +115,8 @@ def _sections(report: Report, showing: Showing, asked: Sequence[str]) -> Iterato
     several = _MOST_NOTES if report.recording.sources[1:] else None
     yield from closing(str(report.loss), report.notes, _NOTES_ON_A_SCREEN if showing.fits_a_screen else several)
     if showing.fits_a_screen:
-        yield Section("", [f"Next: layerscope {shlex.join(_next_command(report, asked))}"], is_command=True)
+        command = _next_command(report, asked, showing)
+        yield Section("", [f"Next: layerscope {shlex.join(command)}"], is_command=True)
 
 
 def _minor(section: Section, topic: str, weight: float = _MINOR) -> Section:
@@ -124,13 +125,17 @@ def _minor(section: Section, topic: str, weight: float = _MINOR) -> Section:
     return section
 
 
-def _next_command(report: Report, asked: Sequence[str]) -> list[str]:
+def _next_command(report: Report, asked: Sequence[str], showing: Showing) -> list[str]:
     """Into the slowest block of a large model, or else after the slow inferences, or else to the viewer."""
     if not (network := max(report.networks, key=lambda network: network.inferences.total_ns, default=None)):
         return ["view", *asked]
     if report.networks[1:] and (windows := [x.name for x in report.networks if x.name.endswith(WITH_OPERATORS)]):
         return ["report", *asked, "--network", windows[0]]
     if len(network.tree) > HEIGHT // 2 and not network.other.other_layers_ns and report.by == "layer":
+        peaks = network.efficiency and network.efficiency.peaks
+        if showing.efficiency and not (peaks and "stated" in peaks.source):
+            asked = [*asked, "--efficiency"]
+        asked = [*asked, *["--memory"] * showing.memory]
         holders = [branch for branch, after in itertools.pairwise(network.tree) if after.depth > branch.depth]
         whole_ns = sum(branch.total_ns for branch in network.tree if not branch.depth)
         if parts := [branch for branch in holders if _LEAST_PART < branch.total_ns / (whole_ns or 1) < _MOST_PART]:
@@ -143,6 +148,8 @@ def _next_command(report: Report, asked: Sequence[str]) -> list[str]:
 def _network(network: Network, report: Report, showing: Showing) -> Iterator[Section]:
     """Where its inferences are shown apart, one table of them all would only mislead."""
     if showing.efficiency or showing.memory:
+        if network.name.endswith(WITH_OPERATORS) and report.networks[1:] and not network.efficiency:
+            return  # Its modules' costs are in the model's own network.
         yield from efficiency_sections(network, report, showing) if showing.efficiency else ()
         yield from [memory_section(network, report.by, showing)] if showing.memory else ()
         return
