@@ -84,7 +84,13 @@ def test_memory_that_is_freed_now_and_then_is_no_leak(record):
 
 def test_ever_larger_inputs_are_no_leak(record):
     kept = []
-    assert growth(record(lambda number: kept.append(touched(MB)) or {"batch": number + 1})) == []
+    assert growth(record(lambda number: kept.append(touched(MB)) or {"batch": 1 + number // 12})) == []
+
+
+@pytest.mark.parametrize(("megabytes", "found"), [(1, 0), (4, 1)])
+def test_with_inputs_of_many_sizes_a_little_growth_is_the_allocators(record, megabytes, found):
+    kept = []
+    assert len(growth(record(lambda n: kept.append(touched(megabytes * MB)) or {"batch": 1 + n % 8}))) == found
 
 
 def peaks_above_the_end(path):

@@ -15,6 +15,7 @@ from layerscope_server.text import duration, plural, size
 
 _STRETCHES, _FEWEST_IN_EACH = 6, 4
 _LEAST_GROWTH = 16_000_000
+_MANY_SIZES, _SCATTERED = 5, 100_000_000  # With so many sizes of input, an allocator takes long to settle.
 _LEAST_STEP = 0.25  # of the mean step from one stretch to the next
 _LEAST_PACE = 0.7  # of the last two steps, against the first two
 _LARGER = 1.25  # times the size of the early inputs, from which the later ones may simply need more
@@ -73,7 +74,8 @@ def growth(part: Selected, since_ns: float) -> Finding | None:
     goes_on = resident[-1] > resident[lowest[-1]] or lowest[-1] > stretches[-1][0]
     sizes = np.nan_to_num(work.sizes()[places])
     had_more_to_do = sizes[stretches[-1]].mean() > _LARGER * sizes[stretches[0]].mean()
-    if steps.sum() < _LEAST_GROWTH or not is_steady or not goes_on or had_more_to_do:
+    least = _SCATTERED if len(np.unique(sizes)) >= _MANY_SIZES else _LEAST_GROWTH
+    if steps.sum() < least or not is_steady or not goes_on or had_more_to_do:
         return None
     first, last = places[lowest[0]], places[lowest[-1]]
     since, until = work.starts[first], work.starts[last]
