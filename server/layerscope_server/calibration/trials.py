@@ -19,6 +19,7 @@ Result = tuple[int | str, str, float]
 """The threads or a device's name; a data type or `MEMORY`; and operations or bytes in a second."""
 
 _SECONDS, _FEWEST_RUNS = 0.08, 3
+_READING_SECONDS = 0.5  # Memory is shared with all else on the machine, so a quiet moment is longer in coming.
 _LONG_ENOUGH = 0.008  # seconds. A product of twice the size takes eight times as long.
 _SIZES = 256, 512, 1024, 2048, 4096, 8192
 _WIDTHS = 1024, 4096  # of the matrix that a vector is multiplied by
@@ -26,9 +27,9 @@ _STREAMS = (4, 32768), (8, 8192)  # how many, and the values of each in one prod
 _DEVICE_BYTES = 1 << 30
 
 
-def quickest(trial: Trial) -> float:
+def quickest(trial: Trial, seconds: float = _SECONDS) -> float:
     """In seconds. Whatever disturbs a run only makes it slower."""
-    best, runs, end = math.inf, 0, time.perf_counter() + _SECONDS
+    best, runs, end = math.inf, 0, time.perf_counter() + seconds
     while runs < _FEWEST_RUNS or time.perf_counter() < end:
         start = time.perf_counter()
         trial()
@@ -93,7 +94,7 @@ def with_numpy(size: int, counts: Sequence[int]) -> Iterator[Result]:
     [threads], weights = counts, _weights(size)
     with ThreadPoolExecutor(threads) as pool:  # It is first, as the BLAS's threads spin once they have had work.
         parts = np.array_split(weights, threads)
-        yield threads, MEMORY, weights.nbytes / quickest(lambda: list(pool.map(_read_through, parts)))
+        yield threads, MEMORY, weights.nbytes / quickest(lambda: list(pool.map(_read_through, parts)), _READING_SECONDS)
         yield threads, MEMORY, max(_in_streams(parts, pool, *shape) for shape in _STREAMS)
     yield threads, MEMORY, _streaming(weights, np.matmul)
     yield threads, "float32", matrix_rate(product)
