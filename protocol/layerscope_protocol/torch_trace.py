@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 GPU_BUSY, GPU_IDLE = "gpu_busy_ns", "gpu_idle_ns"
 """Attributes of an inference."""
+GPUS = "gpus"
+"""A fact of a network whose inferences have those: how many did anything."""
 PYTHON, MODULE_PREFIX = "python_function", "nn.Module: "
 NONE = -1
 DEEPEST = 1000

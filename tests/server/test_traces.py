@@ -64,13 +64,37 @@ def test_each_kernel_stands_under_what_launched_it(api, backend):
     assert tree(report, "self_ns")["aten::linear", "aten::linear/aten::addmm"] == 2 * (80_000 - 5000)
     on_host = sum(layer["self_ns"] for layer in network["layers"] if not layer["kernel"])
     assert on_host + network["other"]["unattributed_ns"] == 2_000_000
-    assert "GPU 0 was idle for 1.10 ms, 55.0% of all steps, and busy for 900 us." in report["notes"]
+    assert "The GPU was idle for 1.10 ms, 55.0% of the time, and busy for 900 us." in report["notes"]
     assert not any(report["loss"].values())
 
 
 def test_each_step_has_the_gpus_idle_time(path):
     sql = "SELECT attributes['gpu_busy_ns'], attributes['gpu_idle_ns'] FROM inferences"
     assert rows(path(TRACE), sql) == [("450000", "550000")] * 2
+
+
+def test_the_idle_time_is_that_of_the_selected_steps():
+    trace = text([*two_steps(), *kernel("only in the second", 11_000, 100, 99)]).encode()
+    assert (
+        "The GPU was idle for 450 us, 45.0% of the time, and busy for 550 us." in reports.of(trace, warmup=1)["notes"]
+    )
+
+
+def test_several_gpus_have_a_mean_and_a_share_each():
+    notes = reports.of(text([*two_steps(), event("kernel", "other", 10_000, 100, GPU | {"pid": 1})]).encode())["notes"]
+    assert notes[:2] == [
+        "On average, a GPU was idle for 1.50 ms, 75.0% of the time, and busy for 500 us.",
+        "Idle, over the whole trace: GPU 0 55.0%, GPU 1 95.0%.",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("category", "name", "software"),
+    [("user_annotation", "model_run", "torch.profiler"), ("mine", "a_kernel_time", "Chrome"), ("Node", "a", "Chrome")],
+)
+def test_a_word_of_onnx_runtimes_does_not_make_a_trace_its_profile(category, name, software):
+    report = reports.of(json.dumps([event(category, name, 1, 5)]).encode())
+    assert report["recording"]["software"] == f"{software} trace"
 
 
 def test_busy_time_is_that_of_a_count_of_each_instant():
@@ -187,12 +211,13 @@ def test_a_damaged_trace_gives_a_stream_or_one_line(path):
         ('{"traceEvents": []}', "has no spans"),
         ('{"traceEvents": [{"ph": "X", "na', "has no spans: it is cut off after 0 events"),
         ('{"traceEvents": [{"args": ' + "[" * 5000, "nested too deeply"),
-        ('{"traceEvents": [{"name": "' + "x" * 5_000_000, "does not end within"),
+        ('{"traceEvents": [{"name": "' + "x" * 400_000, "does not end within"),
         (TRACE.replace('"pid": 4242', '"pid": 1', 1), "steps of 2 processes"),
     ],
     ids=range(8),
 )
-def test_what_cannot_be_used_is_refused_with_its_cause(content, message, path):
+def test_what_cannot_be_used_is_refused_with_its_cause(content, message, path, monkeypatch):
+    monkeypatch.setattr(events, "LONGEST_EVENT", 100_000)
     with pytest.raises(InputError, match=message):
         converted(path(content))
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from layerscope_protocol.attributes import Key, Usage
+from layerscope_protocol.labels import WITH_OPERATORS
 from layerscope_server.diff.matching import Graph, Node
 from layerscope_server.diff.sample import Clocked, Inputs, Means, NetworkRun, Round, Row, Run, added
 from layerscope_server.query.averages import MeanNetwork, selected_averages
@@ -75,9 +76,12 @@ def read_run(selection: Selection, grouping: Grouping, pieces: Sequence[Piece] =
         mixed = bool(round_) or is_sampled
         everything, usable, of_piece = [], [], []
         for series in whole_networks:
-            requests = _requests_of(snapshot, series) if own_warmup and snapshot.has_requests else None
+            # A window of operators opens only after its model's first inference, and has none to spare.
+            warms_up = own_warmup and not series.name.endswith(WITH_OPERATORS)
+            notes += [f"{series.name}: no warm-up is left out of a window."] * (own_warmup and not warms_up)
+            requests = _requests_of(snapshot, series) if warms_up and snapshot.has_requests else None
             selected = selected_indexes(selection, recording, series)
-            counted = usable_inferences(series, selected, own_warmup, notes, requests, mixed=mixed)
+            counted = usable_inferences(series, selected, warms_up, notes, requests, mixed=mixed)
             for piece, indexes in _divided(selection, series, counted, pieces):
                 everything.append(series)
                 usable.append(indexes)

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from layerscope_protocol.attributes import Key, Phase
-from layerscope_protocol.labels import ARMNN_INFO, NODES_AWAITED, OWN_WORK, READING_OPERATORS
+from layerscope_protocol.labels import ARMNN_INFO, NODES_AWAITED, OWN_WORK, READING_OPERATORS, WITH_OPERATORS
 from layerscope_server.query import averages, caveats
 from layerscope_server.query.caveats import Loss
 from layerscope_server.query.durations import Times
@@ -18,6 +19,7 @@ from layerscope_server.report import by_work, model
 from layerscope_server.report.circumstances import add_circumstances
 from layerscope_server.report.cost_findings import counting_notes, memory_bound_decoding
 from layerscope_server.report.findings import SLOW_FIRST
+from layerscope_server.report.idleness import idle_notes
 from layerscope_server.report.networks import fill_network, inferences_of
 from layerscope_server.store.captures import Progress, no_progress
 from layerscope_server.store.snapshot import Snapshot
@@ -94,12 +96,16 @@ def report_of(
     judge_first = selection.has_the_first and len(selection.sources) == 1
     heaviest = sorted(cohort.networks, key=lambda id_: -cohort.networks[id_].inferences.total_ns)
     lesser = set(heaviest[_MOST_WITH_LAYERS:] if for_a_screen else ())
+    shares_a_screen = for_a_screen and len(cohort.networks) > 1 and grouping.by == "layer" and not grouping.layers
     for id_, each in cohort.networks.items():
         networks.append(network := model.Network(id=id_, name=each.common.name))
         if id_ in lesser:
             network.inferences = inferences_of(each)
             continue
-        fill_network(network, each, measured.network_names, grouping, judge_first=judge_first)
+        # Beside its model's tree, a second one would have no room for the operators.
+        is_ranked = shares_a_screen and network.name.endswith(WITH_OPERATORS)
+        own = replace(grouping, by="op") if is_ranked else grouping
+        fill_network(network, each, measured.network_names, own, judge_first=judge_first)
         if any(finding.kind == SLOW_FIRST for finding in network.findings) and _first_is_unlike(measured, id_):
             network.findings = [finding for finding in network.findings if finding.kind != SLOW_FIRST]
         if selection.by_attribute and any(source.has_key(Key.SHAPE) for source in selection.sources):
@@ -120,6 +126,7 @@ def report_of(
     report.notes = [*caveats.of_each(selection.sources, caveats.notes), *_notes(selection, report, measured.members)]
     bare = {id_ for id_, each in cohort.networks.items() if each.inferences.count and not each.common.layers}
     report.notes += [*sent_notes(measured, bare), *grouping.caveats(declared)]
+    report.notes[:0] = idle_notes(selection, measured)
     add_circumstances(report, selection, measured, cohort.networks.keys() - lesser)
     report.notes += [] if measured.exact else [APPROXIMATE]
     return report

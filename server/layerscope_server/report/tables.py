@@ -41,8 +41,8 @@ def add_layers(
         if not (network.other.named_spans_ns or network.other.unknown_layers_ns or network.inner_networks):
             return section
         rows = _layers(section, network, whole=False)
-    elif by != "layer" and network.groups:
-        rows = _groups(section, network, by)
+    elif network.groups:  # In a report by layer, only a window of operators has any.
+        rows = _groups(section, network, "op" if by == "layer" else by)
     elif network.is_nested and not showing.is_ranking:
         rows = _TreeTable(section, network, phases, showing.depth).rows
     elif any(layer.count for layer in network.layers):

@@ -3,7 +3,6 @@
 import numpy as np
 
 from layerscope_server.importers.traces.events import Array
-from layerscope_server.text import duration
 
 _MOST_DEVICES = 64
 
@@ -29,14 +28,11 @@ class Idleness:
         busy = sum(self._busy[:, step].tolist()) // len(self.devices)
         return busy, int(self._lengths[step]) - busy
 
-    def notes(self, *, has_steps: bool) -> list[str]:
-        whole, what = sum(self._lengths.tolist()), "all steps" if has_steps else "the trace"
-        busy = [sum(each.tolist()) for each in self._busy]
-        if len(busy) == 1:
-            idle = f"{duration(whole - busy[0])}, {1 - busy[0] / (whole or 1):.1%} of {what}"
-            return [f"GPU {self.devices[0]} was idle for {idle}, and busy for {duration(busy[0])}."]
-        shares = [f"GPU {name} {1 - own / (whole or 1):.1%}" for name, own in zip(self.devices, busy, strict=True)]
-        return [f"Idle, of the {duration(whole)} of {what}: {', '.join(shares)}."] if shares else []
+    def notes(self) -> list[str]:
+        """A report tells only their mean."""
+        whole, busy = sum(self._lengths.tolist()) or 1, [sum(each.tolist()) for each in self._busy]
+        shares = [f"GPU {name} {1 - own / whole:.1%}" for name, own in zip(self.devices, busy, strict=True)]
+        return [f"Idle, over the whole trace: {', '.join(shares)}."] if shares[1:] else []
 
 
 def _busy_until(start: Array, end: Array, times: Array) -> Array:

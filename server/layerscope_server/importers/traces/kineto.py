@@ -9,6 +9,7 @@ from layerscope_protocol.span_records import EXECUTION, INFERENCE
 from layerscope_protocol.torch_trace import (
     GPU_BUSY,
     GPU_IDLE,
+    GPUS,
     NONE,
     PYTHON,
     Kind,
@@ -67,7 +68,7 @@ class _Trace:
         devices = [str(track[0]).removesuffix(".0") for track in self._tracks]
         times = self._start[kernels], self._end[kernels]
         self._idleness = Idleness(devices, self._track[kernels], *times, self._step_start, self._step_end)
-        notes[:0] = self._idleness.notes(has_steps=_NO_STEPS not in notes)
+        notes[:0] = self._idleness.notes()
         rows, placing = self._place(role, table.take("correlation"))
         self._places = placing.places
         self._backend = device_named(self._kinds)
@@ -149,12 +150,13 @@ class _Trace:
         return forest, rows
 
     def write(self, writer: StreamWriter) -> Iterator[float]:
-        network = writer.network(self._title())
+        gpus = len(self._idleness.devices)
+        network = writer.network(self._title(), {GPUS: gpus} if gpus else None)
         layers: list[int] = []
         names: list[str] = []
         for number, (parent, kind) in enumerate(self._places):
             names.append(layer_name(kind, "" if parent == NONE else names[parent]))
-            backend = self._backend if kind.role == Role.KERNEL else "" if self._idleness.devices else "cpu"
+            backend = self._backend if kind.role == Role.KERNEL else "" if gpus else "cpu"
             holder, (shapes, cost) = 0 if parent == NONE else layers[parent], self._costs.of_place(number)
             layers.append(writer.layer(network, holder, names[-1], _operator(kind), backend, shapes, cost=cost))
 
@@ -166,7 +168,7 @@ class _Trace:
                 writer.set(span, {GPU_BUSY: busy, GPU_IDLE: idle})
 
         described = self._costs.unusual_rows()
-        described[self._first_step :] = bool(self._idleness.devices)
+        described[self._first_step :] = bool(gpus)
         on_device = (place.kind.role == Role.KERNEL for place in self._places)
         subjects = [(layer, EXECUTION, device) for layer, device in zip(layers, on_device, strict=True)]
         return self._forest.write(writer, [*subjects, (network, INFERENCE, False)], described, describe)
