@@ -66,6 +66,12 @@ def test_a_report_has_means_and_no_percentiles(profile):
         assert not [word for word in ("p50", "p99", "(no layer)") if word in text]
 
 
+def test_efficiency_is_of_one_inference_too(write):
+    profile, layers = write("profile", made.trt_profile()), write("layers", made.trt_layers())
+    assert "55.3 kFLOP in 512 us" in layerscope("report", f"{profile},{layers}", "--efficiency").stdout
+    assert "For TensorRT or OpenVINO, also give" in layerscope("report", profile, "--efficiency").stdout
+
+
 def test_several_files_add_up_by_their_runs_and_lose_their_medians(write):
     paths = write("a", made.trt_profile({"Conv_0": 1.0}, 100)), write("b", made.trt_profile({"Conv_0": 2.0}, 300))
     [layer] = answer("report", f"{paths[0]},{paths[1]}")["networks"][0]["layers"]
@@ -79,7 +85,10 @@ def test_a_warm_up_is_not_claimed_to_be_left_out(profile):
 
 
 def test_means_outlast_the_store_and_the_archive(profile, tmp_path):
-    id_ = layerscope("import", profile).stdout.strip()
+    imported = layerscope("import", profile)
+    id_ = imported.stdout.strip()
+    assert imported.stderr.startswith("note: benchmark_model gives a mean")
+    assert [each["inferences"] for each in answer("list")] == [None]
     layerscope("archive", id_, "--to", archive := tmp_path / "archive")
     [expected] = answer("report", profile)["networks"]
     assert answer("report", id_)["networks"] == answer("report", f"{archive}/{id_}")["networks"] == [expected]
@@ -126,6 +135,15 @@ def test_several_files_a_side_are_judged_by_their_spread(side, slower, outcome, 
     diff = answer("diff", side("base"), side("new", slower=slower), "--fail-above", "5")
     assert (diff["outcome"], [layer["name"] for layer in diff["regressions"]]) == (outcome, blamed)
     assert not [note for note in diff["notes"] if "both sides" in note]
+
+
+def test_timed_inferences_are_not_set_against_a_sum_of_layers(side, write):
+    base, new = side("base", 2), side("new", 2)
+    for run in range(2):
+        write(f"base/times{run}.json", made.trt_times([20.0] * 20))
+    diff = answer("diff", base, new)
+    assert diff["networks"][0]["inference"]["change_percent"] is None
+    assert "Only some runs" in diff["summary"]
 
 
 def test_a_file_that_is_cut_off_does_not_pass_for_a_faster_model(side):

@@ -21,6 +21,7 @@ def ids(tmp_path):
 def test_each_page_gives_the_means_or_says_what_is_missing(page, ids, tmp_path):
     base, new = ids
     with Viewer("--store", tmp_path / "store") as viewer:
+        assert page.request.get(f"{viewer.url}api/recordings/{base}").json()["inferences"] is None
         visit(page, f"{viewer.url}#/r/{base}")
         assert figures(page) == {"Inferences": "50", "Mean": "4.00 ms", "Min": "3.90 ms", "Max": "8.00 ms"}
         expect(page.locator("table").first).to_contain_text("2.50 ms")

@@ -43,8 +43,10 @@ def _import(file: Path, store: "Store") -> None:
     summary = summary_of(recording.parts()[-1])
     undecoded = summary.undecoded and f"the timeline of {summary.undecoded} is not decoded"
     manifest = recording.manifest()
-    for warning in filter(None, (manifest.fault, *manifest.notes, summary.cut_off, undecoded)):
+    for warning in filter(None, (manifest.fault, summary.cut_off, undecoded)):
         say(f"warning: {warning}")
+    for note in manifest.notes:
+        say(f"note: {note}")
     click.echo(recording.id)
     found = [plural(summary.spans, "span")] * bool(summary.spans or not summary.has_averages)
     found += ["the layers' means"] * summary.has_averages

@@ -60,13 +60,14 @@ def _entry(recording: "Recording", manifest: "Manifest", damaged: list[InputErro
     except InputError as error:
         damaged.append(error)
         summary = before = None
+    inferences = summary and summary.inferences - (before.inferences if before else 0)
     return {
         "id": recording.id,
         "started": manifest.started.isoformat(timespec="seconds"),
         "state": manifest.state,
         **{name: getattr(manifest, name) for name in ("process", "pid", "software", "peer", "host", "tags")},
         "networks": network_names(recording),
-        "inferences": summary and summary.inferences - (before.inferences if before else 0),
+        "inferences": None if summary and summary.has_only_means else inferences,
         "spans": summary and summary.spans - (before.spans if before else 0),
         "disk_bytes": recording.disk_size(),
     }

@@ -38,6 +38,8 @@ def undecided(network: NetworkDiff) -> Iterator[str]:
     whole, layers = network.inference, [*network.layers, *network.replaced]
     if network.partial:
         yield f"A file of {network.name} is cut off, so its layers do not add up to an inference."
+    elif network.partly_summed:
+        yield f"Only some runs of {network.name} have whole inferences, which a sum of layers cannot be set against."
     elif whole.verdict == Verdict.NO_INTERVAL:
         times = f"from {duration(whole.base_ns or 0)} to {duration(whole.new_ns or 0)} ({whole.change_percent:+,.1f}%)"
         yield f"{network.name} went {times}.{_largest(layers)} {_ADVICE}"

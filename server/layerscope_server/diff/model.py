@@ -136,6 +136,8 @@ class NetworkDiff:
     """`layer` if some run has only means of its layers, and `inference` if it has no single inferences either."""
     partial: bool = False
     """Whether such a run may lack layers. The whole is then not compared."""
+    partly_summed: bool = False
+    """Whether some runs have timed inferences, and others only their layers' sum. The whole is then not compared."""
     inference: Change
     outlook: Outlook | None = None
     edits: Change | None = None

@@ -98,7 +98,9 @@ def compare_network(base: Side, new: Side, *, paired: bool, relative: bool, by_l
     if averaged := [(run.means, len(run.durations)) for side in runs for run in side if run.means]:
         result.means = Kind.LAYER if all(count for _, count in averaged) else Kind.INFERENCE
         result.partial = any(own.partial and not count for own, count in averaged)
-    if result.partial:
+        timed = any(len(run.durations) for side in runs for run in side)
+        result.partly_summed = timed and result.means == Kind.INFERENCE
+    if result.partial or result.partly_summed:
         layout.lines[0] = layout.lines[0]._replace(estimates=([], []))
         result.inference.verdict = Verdict.NO_INTERVAL
     layout.fill(result)

@@ -8,7 +8,8 @@ from layerscope_server.query.measurements import MeasuredNetwork
 from layerscope_server.report.model import Averages, Breakdown
 from layerscope_server.text import Unknown, duration, plural
 
-_SUMS = "total_ns", "self_ns", "device_ns", "least_ns", "most_ns", "other_layers_ns", "flops", "bytes"
+_TIMES = "total_ns", "self_ns", "device_ns", "least_ns", "most_ns", "other_layers_ns"
+_SUMS = *_TIMES, "flops", "bytes", "time_ns", "limit_ns", "saving_ns"
 _ON_THE_HOST = {"device_ns": 0, "device_time": False}
 _Part = TypeVar("_Part", bound=Breakdown)
 
@@ -42,13 +43,33 @@ def for_one_inference(network: _Part) -> _Part:
     repeats = any(layer.count > runs for layer in network.layers)
 
     def divided(part: Any) -> Any:
-        sums = {name: round(value / runs) for name in _SUMS if (value := getattr(part, name, None))}
+        sums: dict[str, int] = {}
         if count := getattr(part, "count", 0):
             calls = max(round(count / runs), 1)
             sums["count"] = calls if repeats or hasattr(part, "layers") else Unknown(calls)
         if on_device:  # which has been said once for all
             sums |= {name: usual for name, usual in _ON_THE_HOST.items() if hasattr(part, name)}
-        return dataclasses.replace(part, **sums)
+        return _divided(part, runs, **sums)
 
     parts: dict[str, Any] = {name: list(map(divided, getattr(network, name))) for name in ("layers", "groups", "tree")}
     return dataclasses.replace(network, other=divided(network.other), **parts)
+
+
+def with_costs_of_one_inference(network: _Part) -> _Part:
+    """As `for_one_inference`, for its efficiency."""
+    if not (network.averages and (efficiency := network.efficiency)):
+        return network
+    runs = max(network.inferences.with_layers, 1)
+    total, blocks, layers = (
+        [_divided(rate, runs) for rate in rates] for rates in ([efficiency.total], efficiency.blocks, efficiency.layers)
+    )
+    return dataclasses.replace(
+        network,
+        inferences=dataclasses.replace(network.inferences, with_layers=1),
+        efficiency=dataclasses.replace(efficiency, total=total[0], blocks=blocks, layers=layers),
+    )
+
+
+def _divided(part: Any, runs: int, **others: Any) -> Any:
+    sums = {name: round(value / runs) for name in _SUMS if (value := getattr(part, name, None))}
+    return dataclasses.replace(part, **sums | others)

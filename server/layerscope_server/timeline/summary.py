@@ -47,6 +47,11 @@ class Summary:
     over_limit: str | None = None
     """The limit that the stream went past. Nothing after that is indexed."""
 
+    @property
+    def has_only_means(self) -> bool:
+        """How many inferences there were is then unknown here, and not 0."""
+        return self.has_averages and not self.inferences
+
     def add_problem(self, problem: Exception) -> None:
         self.problem_count += 1
         if len(self.problems) < MAX_PROBLEMS:

@@ -30,8 +30,9 @@ def is_paused(recording: Recording, state: str) -> bool:
 
 
 def counted(snapshots: Sequence[Snapshot]) -> Json:
+    is_unknown = any(each.summary.has_only_means for each in snapshots)
     return {
-        "inferences": sum(each.inferences for each in snapshots),
+        "inferences": None if is_unknown else sum(each.inferences for each in snapshots),
         "spans": sum(each.spans for each in snapshots),
         "loss": str(Loss.of(snapshots)),
     }

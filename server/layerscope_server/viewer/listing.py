@@ -131,7 +131,7 @@ def _count(recording: Recording, manifest: Manifest, count: _Count) -> None:
             count.version, count.figures = version, counted([snapshot])
     if recording.manifest().ending is None:
         history = count.history
-        history.append((now, count.figures["inferences"]))
+        history.append((now, count.figures["inferences"] or 0))
         while len(history) > 1 and now - history[0][0] > _RATE_SECONDS:
             history.popleft()
         (then, before), (_, after) = history[0], history[-1]

@@ -19,7 +19,7 @@ function columns(target) {
   const tags = (/** @type {Listed} */ row) =>
     Object.entries(row.tags)
       .map((tag) => tag.join("="))
-      .join(" ");
+      .join(" ") || null;
   const loss = (/** @type {Listed} */ { loss }) =>
     loss !== null && h("span", { class: loss ? "bad" : "muted", title: loss }, loss || "none");
   return [
@@ -33,7 +33,7 @@ function columns(target) {
     { title: "Id", value: (row) => row.id, cell: (row) => h("code", { class: "muted" }, row.id) },
     { title: "Host", value: (row) => row.host, optional: true },
     { title: "Software", kind: "brief", value: (row) => row.software },
-    { title: "Tags", kind: "name", value: tags, cell: (row) => h("span", {}, ...chips(row.tags)) },
+    { title: "Tags", kind: "name", value: tags, cell: (row) => h("span", {}, ...chips(row.tags)), optional: true },
     { title: "Started", value: (row) => row.started && date(row.started), optional: true },
     numbers(
       "Rate",
