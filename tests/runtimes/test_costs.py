@@ -127,6 +127,28 @@ def test_costs_follow_each_inferences_shapes_though_few_are_watched(torch, clien
     assert not second["networks"][0]["efficiency"]["total"]["estimated"]
 
 
+def test_inputs_with_no_shape_give_costs_only_to_the_modules_whose_work_is_steady(torch, client, finish):
+    def forward(self, texts):
+        return self.varying(torch.ones(len(texts), 4)), self.steady(torch.ones(4))
+
+    model = calling(torch, forward, varying=torch.nn.Linear(4, 4), steady=torch.nn.Linear(4, 4))
+    with torch.no_grad(), layerscope.torch.instrument(model, client=client):
+        for count in 1, 1, 9, 1, 70, 3:
+            model(["text"] * count)
+    assert reports.layers(report := finish(), "flops") == {"Calling": 0, "varying": None, "steady": 6 * 32}
+    assert report["networks"][0]["efficiency"]["total"]["estimated"]
+
+
+def test_another_networks_work_is_no_cost_of_the_module_that_calls_it(torch, client, finish):
+    inner = torch.nn.Linear(4, 4)
+    outer, instrument = calling(torch, lambda _, x: inner(x) + 1), layerscope.torch.instrument
+    with torch.no_grad(), instrument(outer, client=client), instrument(inner, client=client):
+        for _ in range(2):
+            outer(torch.ones(4))
+    report = finish()
+    assert [total(report, network=place) for place in range(2)] == [2 * 4, 2 * 32]
+
+
 def test_an_unknown_operator_makes_only_its_own_module_unknown(torch, client, finish):
     model = torch.nn.Sequential(torch.nn.Linear(4, 4), calling(torch, lambda _, x: torch.linalg.inv(x)))
     with torch.no_grad(), layerscope.torch.instrument(model, client=client):

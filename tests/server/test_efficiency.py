@@ -88,8 +88,9 @@ def test_a_part_with_no_cost_is_covered_by_its_layer_and_a_device_by_its_own_tim
     assert [(total["flops"], total["time_ns"]) for total in totals] == [(2000, 1800), (1000, 400)]
 
 
-def test_the_hosts_time_for_a_launch_gives_no_rate(tmp_path):
-    source = planted.record(tmp_path / "gpu.bin", [[100]] * 2, backend="cuda", flops=1e9)
+@pytest.mark.parametrize("backend", ["cuda", "meta"])
+def test_the_hosts_time_for_a_launch_gives_no_rate(tmp_path, backend):
+    source = planted.record(tmp_path / "gpu.bin", [[100]] * 2, backend=backend, flops=1e9)
     network = network_of(source)
     assert (network["layers"][0]["flops"], network["efficiency"]) == (2e9, None)
 

@@ -341,12 +341,17 @@ def _call(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
     if owner is None or not (key in owner._members if owner is running else owner._has(key)):
         return _original(self, *arguments, **keywords)
     token = _running.set(owner)
+    is_guest = running is not None and owner is not running and running._watcher.thread == threading.get_ident()
+    if host := running._watcher if running and is_guest else None:
+        host.guests += 1
     try:
         if owner is running:
             return owner._call(owner._members[key], self, arguments, keywords)
         return owner._infer(key, self, arguments, keywords)
     finally:
         _running.reset(token)
+        if host:
+            host.guests -= 1
 
 
 # After a graph break, the compiler would otherwise compile `_call` anew for each module, and soon hit its limit.

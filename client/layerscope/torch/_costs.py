@@ -6,6 +6,7 @@ that had inputs of other sizes. So most calls pay nothing.
 
 import functools
 import weakref
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,8 +14,9 @@ from typing import Any
 import torch
 
 from layerscope.torch._tree import ModuleLayer
+from layerscope.torch._watcher import Watcher
 from layerscope_protocol.costs import aten
-from layerscope_protocol.costs.cost import UNKNOWN, Cost, inputs_of, sizes_in
+from layerscope_protocol.costs.cost import UNKNOWN, Cost, has_shape, inputs_of, sizes_in
 from layerscope_protocol.costs.tensors import Tensor, dtype_named
 
 _FIRST_OF_A_FORM, _FIRST_OF_A_SIZE = 4, 3  # enough to tell a constant, a linear and a quadratic term, and to check them
@@ -26,15 +28,19 @@ class Chooser:
     """Takes the first few values of each size in the inputs, and then one for each power of two that they reach."""
 
     def __init__(self) -> None:
-        self._taken: set[str] = set()
+        self._taken = Counter[str]()
         self._forms: dict[object, list[list[int]]] = {}
         self._scales: set[object] = set()
         self._latest: Mapping[str, object] | None = None
+        self._calls = 0
 
     def wants(self, work: Mapping[str, object], modules: int) -> bool:
-        if work == self._latest or len(self._taken) >= min(_MOST_CALLS, max(_MOST_COSTS // modules, _FIRST_OF_A_FORM)):
+        if work == self._latest or self._calls >= min(_MOST_CALLS, max(_MOST_COSTS // modules, _FIRST_OF_A_FORM)):
             return False
-        if (inputs := inputs_of(work)) not in self._taken:
+        if not has_shape(inputs := inputs_of(work)):  # Only several calls can show whether its work varies.
+            if self._taken[inputs] < _FIRST_OF_A_FORM:
+                return True
+        elif inputs not in self._taken:
             form, sizes = sizes_in(inputs)
             alike = self._forms.get(form, [])
             if len(alike) < _FIRST_OF_A_FORM or (form, *map(int.bit_length, sizes)) not in self._scales:
@@ -48,7 +54,8 @@ class Chooser:
         return False
 
     def took(self, work: Mapping[str, object]) -> None:
-        self._taken.add(inputs := inputs_of(work))
+        self._taken[inputs := inputs_of(work)] += 1
+        self._calls += 1
         form, sizes = sizes_in(inputs)
         self._forms.setdefault(form, []).append(sizes)
         self._scales.add((form, *map(int.bit_length, sizes)))
@@ -68,7 +75,8 @@ class _Account:
 class Counting:
     """An `Observer` of one call. It only notes shapes, and `costs` does the sums once the call is over."""
 
-    def __init__(self) -> None:
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher = watcher
         self._accounts: dict[ModuleLayer, _Account] = {}
         self._open: list[_Account] = []
         self._live: dict[weakref.ref[Any], int] = {}
@@ -84,7 +92,7 @@ class Counting:
     def ran(self, operator: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], outputs: Any) -> None:
         if not self._open:
             return
-        account = self._open[-1]
+        account = _Account() if self._watcher.guests else self._open[-1]
         try:
             with torch._C.DisableTorchFunction():
                 given, made = list[Any](), list[Any]()

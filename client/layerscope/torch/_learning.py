@@ -39,7 +39,7 @@ class Learning:
     @contextlib.contextmanager
     def _watching(self, follower: Connections | None, work: dict[str, Any] | None, is_later: bool) -> Iterator[Any]:
         """`work` has been completed by the time that the block ends."""
-        counting, given, gained = Counting(), dict(work or {}), dict[str, int]()
+        counting, given, gained = Counting(self.watcher), dict(work or {}), dict[str, int]()
         observers: list[Observer] = [*filter(None, [follower]), *[counting] * (work is not None)]
         with self.watcher.watching(observers) as is_watched:
             yield gained

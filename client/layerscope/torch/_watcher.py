@@ -48,6 +48,8 @@ class Watcher(_Mode):  # type: ignore[misc]
         """The one whose call is being watched."""
         self.own_ns = 0
         """What the observers have taken of that call."""
+        self.guests = 0
+        """How many other networks' inferences are running inside that call."""
         self._observers: Sequence[Observer] = ()
         self._turn = threading.Lock()
         self._operators = 0

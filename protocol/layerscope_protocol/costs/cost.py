@@ -59,6 +59,11 @@ def inputs_of(attributes: Mapping[str, object]) -> str:
     return "|".join(str(attributes.get(key, ""))[:MAX_VALUE] for key in INPUT_KEYS)
 
 
+def has_shape(inputs: str) -> bool:
+    """Without one, as when a model is given texts, equal `inputs` need not mean equal work."""
+    return not inputs.endswith("|")
+
+
 def sizes_in(inputs: str) -> tuple[tuple[str, ...], list[int]]:
     """Its form, which inputs that differ only in size share, and those sizes."""
     module, _, rest = inputs.partition("|")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
-from layerscope_protocol.costs.cost import LARGEST, MOST_FACTS, VARYING, Cost, sizes_in
+from layerscope_protocol.costs.cost import LARGEST, MOST_FACTS, VARYING, Cost, has_shape, sizes_in
 from layerscope_server.query.cost_fitting import Fit, fit
 from layerscope_server.query.definitions import DeclaredLayer
 from layerscope_server.query.durations import Array
@@ -82,15 +82,21 @@ class CostTable:
                 if cost.inputs in self._places or len(self._places) < _MOST_COUNTED:
                     told.append((self._places.setdefault(cost.inputs or "", len(self._places)), place, cost[:_WIDTH]))
         self._counted = np.full((len(self._places), len(layers), _WIDTH), np.nan)
+        self._is_blind = np.array([*(not has_shape(text) for text in self._places), False])
+        seen = set()
         for given, place, counts in told:
-            self._counted[given, place] = np.array(counts, float)
+            own = np.array(counts, float)
+            if self._is_blind[given] and (given, place) in seen:
+                own[own != self._counted[given, place]] = np.nan
+            self._counted[given, place] = own
+            seen.add((given, place))
         self._forms = _by_form(enumerate(self._places))
         self._fits: dict[object, Fit] = {}
 
     def look_up(self, inputs: Sequence[str], layer_of: Array, input_of: Array) -> tuple[Array, Array]:
         """The cost of one run, and whether it is an estimate, for each place in the layers and in `inputs`."""
-        costs, estimated = np.full((len(layer_of), _WIDTH), np.nan), np.zeros(len(layer_of), bool)
         counted = np.array([self._places.get(text, -1) for text in inputs])[input_of]
+        costs, estimated = np.full((len(layer_of), _WIDTH), np.nan), self._is_blind[counted]
         costs[counted >= 0] = self._counted[counted[counted >= 0], layer_of[counted >= 0]]
         others = _by_form(each for each in enumerate(inputs) if self._places and each[1] not in self._places)
         for form, alike in others.items():

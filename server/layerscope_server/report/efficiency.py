@@ -18,6 +18,7 @@ _OVERHEAD = (10_000, 1 / 3), (100_000, 1 / 50)
 """A run is mostly overhead if its limit is under so many nanoseconds, and under this share of its time."""
 _ON_THE_HOST = ("", "cpu", "cpuref", "cpuacc", "cpuexecutionprovider", "xnnpackexecutionprovider")
 _ASYNCHRONOUS = ("cuda", "mps", "xpu", "xla", "hip", "rocm", "tensorrt", "dml", "gpuacc", "gpufsa")
+_WITHOUT_WORK = "meta", "lazy"
 
 
 def _as_stated(grouping: Grouping, measured: Peaks | None) -> Peaks | None:
@@ -97,7 +98,7 @@ def efficiency_of(
 
 def launches_only(backends: Iterable[str]) -> bool:
     """Whether the host's times on any of these backends leave out the work itself."""
-    return any(backend.lower().startswith(_ASYNCHRONOUS) for backend in backends)
+    return any(name.startswith(_ASYNCHRONOUS) or name in _WITHOUT_WORK for name in map(str.lower, backends))
 
 
 def _figures(
