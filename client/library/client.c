@@ -138,7 +138,7 @@ layerscope_counts layerscope_stats(Client *client)
 {
     if (!client)
         return (layerscope_counts){0};
-    bool is_final = client->deadline && client->is_finished;
+    bool is_final = client->deadline && (client->is_finished || now() > client->deadline);
     layerscope_counts counts = {0, client->sent, client->unconfirmed, client->lost};
     for (Thread *thread = client->threads; thread; thread = thread->next) {
         counts.dropped += thread->dropped;

@@ -301,7 +301,7 @@ static void keep_connecting(Sender *sender)
         if (!reason || address->kind == TO_FILE || (was_closing && !(sender->has_met_collector && has_records(client))))
             return;
         int64_t until = now() + (was_closing ? SECOND / 10 : pause);
-        while (now() < until && (was_closing || !client->deadline))
+        while (now() < until && (was_closing ? now() <= client->deadline : !client->deadline))
             poll(NULL, 0, TICK_MS);
         if (client->deadline && now() > client->deadline)
             return;

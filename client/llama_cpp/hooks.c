@@ -4,7 +4,7 @@
 #define HOOK __attribute__((visibility("default")))
 #define TARGET() find_target(__func__, __builtin_return_address(0))
 
-enum { USUAL_PERIOD = 16, MOST_SCHEDULERS = 256, MOST_SEQUENCES = 1024, FAILED = -1 };
+enum { USUAL_PERIOD = 32, MOST_SCHEDULERS = 256, MOST_SEQUENCES = 1024, FAILED = -1 };
 
 pthread_mutex_t preload_lock = PTHREAD_MUTEX_INITIALIZER;
 static layerscope_client *client;

@@ -12,7 +12,7 @@ from tests.native.building import LLAMA_CPP, call, make_model, sdk
 
 KINDS = "two readings of the clock", "a layer's run", "a named span", "a layer's run with an attribute"
 SHAPE_OF_135M = "--blocks 30 --embd 576 --ff 1536 --heads 9 --kv-heads 3 --vocab 49152 --type q8_0"
-PAIRS, STEPS = 10, 64
+PAIRS, STEPS = 10, 70
 
 
 def spans(folder):
@@ -47,11 +47,8 @@ def llama_cpp(folder):
     profiled = auto_environment() | {"LAYERSCOPE_ADDRESS": f"file:{path}"}
     tiny, without_nodes = make_model(folder / "tiny.gguf"), profiled | {"LAYERSCOPE_NODES_EVERY": "0"}
     runs = [[_seconds(tiny, 1, 200, env) / 200 * 1e6 for env in ({}, without_nodes)] for _ in range(30)]
-    print(
-        "a step of a tiny model, at best: {:.1f} us, and {:.1f} as an inference".format(
-            *map(min, zip(*runs, strict=True))
-        )
-    )
+    plain, own = map(min, zip(*runs, strict=True))
+    print(f"a step of a tiny model, at best: {plain:.1f} us, and {own:.1f} us as an inference")
     for threads in 1, 2:
         ratios, errors, slowing, rates = [], [], [], []
         for pair in range(PAIRS):

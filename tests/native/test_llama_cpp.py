@@ -57,14 +57,14 @@ def test_llama_bench(model, tmp_path):
     # The same evaluations, between the program's own readings of the clock.
     assert 0 < generation["total_ns"] <= sum(steps["samples_ns"])
     assert network["inferences"]["count"] == 3 + 1 + 80
-    assert network["inferences"]["with_layers"] == 2 + 1 + 5
+    assert network["inferences"]["with_layers"] == 2 + 1 + 3
     assert [network["environments"][0][key] for key in ("runtime", "threads")] == ["llama.cpp", 1]
     assert sum(layer["parameters"] or 0 for layer in layers.values()) == prompts["model_n_params"]
     assert sum(layer["weight_bytes"] or 0 for layer in layers.values()) == prompts["model_size"]
     assert "blk.*.ffn_up" in [branch["name"] for branch in network["tree"]]
     up, in_blas, size = layers["blk.1.ffn_up"], layers["blk.1.ffn_up (BLAS)"], EMBEDDING * FEED_FORWARD
-    assert [up[key] for key in ("op", "backend", "dtype", "count")] == ["MUL_MAT", "CPU", "int8", 6]
-    assert (up["flops"], up["bytes"]) == (6 * 2 * size, 6 * (size * 34 // 32 + 4 * (EMBEDDING + FEED_FORWARD)))
+    assert [up[key] for key in ("op", "backend", "dtype", "count")] == ["MUL_MAT", "CPU", "int8", 4]
+    assert (up["flops"], up["bytes"]) == (4 * 2 * size, 4 * (size * 34 // 32 + 4 * (EMBEDDING + FEED_FORWARD)))
     assert (in_blas["backend"], in_blas["flops"]) == ("BLAS", 2 * 64 * 2 * size)
     assert layers["blk.0.attn_norm"]["op"] == "RMS_NORM+MUL"
     assert all(layer["flops"] is not None for layer in layers.values())
@@ -79,7 +79,7 @@ def test_the_text_is_the_same(model, tmp_path, every):
     assert len(re.findall(r" w\d+", plain.stdout)) == len(evaluations(tmp_path / "run.bin")) == 20
 
 
-@pytest.mark.parametrize(("every", "timed"), [("", 3), ("1", 21), ("0", 0)])
+@pytest.mark.parametrize(("every", "timed"), [("", 2), ("1", 21), ("0", 0)])
 def test_llama_completion(model, tmp_path, every, timed):
     command = llama("completion", model, "-no-cnv", "--seed", "1", "--ignore-eos", "-n", "20", "-p", PROMPT)
     assert "layerscope" not in call(*command, env=preloading(tmp_path / "run.bin", LAYERSCOPE_NODES_EVERY=every)).stderr
@@ -96,10 +96,10 @@ def test_llama_completion(model, tmp_path, every, timed):
 
 def test_diff_compares_every_evaluation_and_says_how_many_have_nodes(model, tmp_path):
     for name in "base.bin", "new.bin":
-        call(*llama("bench", model, "-p", "0", "-n", "200", "-r", "1"), env=preloading(tmp_path / name))
+        call(*llama("bench", model, "-p", "0", "-n", "400", "-r", "1"), env=preloading(tmp_path / name))
     text = " ".join(program.run("diff", "base.bin", "new.bin", "--warmup", "0", cwd=tmp_path).stdout.split())
-    assert "199 inferences in 1 run" in text
-    assert "layer times cover 13 of 199 inferences" in text
+    assert "399 inferences in 1 run" in text
+    assert "layer times cover 13 of 399 inferences" in text
 
 
 def test_llama_server(model, tmp_path):
