@@ -12,13 +12,17 @@ import layerscope
 from layerscope_protocol.costs.cost import UNKNOWN, Cost
 from layerscope_server.query.cost_fitting import fit
 from layerscope_server.query.grouping import Grouping
+from layerscope_server.query.machine import Peaks
 from layerscope_server.query.measuring import measure
+from layerscope_server.render.showing import Showing
 from layerscope_server.report.compute import build_report
 from layerscope_server.report.cost_advice import verdict
+from layerscope_server.report.cost_outline import efficiency_sections
 from tests import costed, planted, reports
 from tests.costed import MILLISECOND, PEAKS
 from tests.program import ROOT, run
 from tests.selections import selected
+from tests.served import Generator
 
 
 def network_of(source, flops=100e9, bandwidth=10e9, **grouping):
@@ -109,6 +113,29 @@ def test_a_decode_step_is_found_to_be_bound_by_memory_only_when_it_is(tmp_path, 
     network = network_of(costed.decoding(tmp_path / "steps.bin", flops=flops, bytes=bytes_), 1e12, 100e9)
     texts = [each["text"] for each in network["findings"] if each["kind"] == "memory_bound"]
     assert [("80% of the limit" in text, "narrower weights" in text) for text in texts] == [(True, True)] * is_found
+
+
+def test_a_decoder_is_judged_by_all_its_layers_and_its_cold_start_is_named(tmp_path):
+    with planted.connect(tmp_path / "cold.bin") as client:
+        model = Generator(client)
+        model.decoder, head = (model.network.layer(name, flops=4e5, bytes=8e5) for name in ("blocks", "head"))
+        for prompt in 500, 5, 5:
+            model.request(prompt=prompt, new=3)
+            model.decoder, head = head, model.decoder
+    for layers, warmup, found in ([], 0, (True, True)), (["blocks"], 1, (False, False)):
+        with selected(tmp_path / "cold.bin", warmup=warmup) as selection:
+            report = build_report(selection, Grouping(layers=layers, peak_flops=(("x", 1e12),), peak_bandwidth=1e11))
+        [network], showing = report.networks, Showing(efficiency=True)
+        lines = [line for section in efficiency_sections(network, report, showing) for line in section.lines]
+        assert (any(x.kind == "memory_bound" for x in network.findings), "--warmup 1" in "".join(lines)) == found
+
+
+def test_a_stated_rate_for_one_type_leaves_the_calibration_of_the_others(mixed, monkeypatch):
+    calibrated = Peaks({"float32": 1e11, "int8": 2e11}, 1e10, 1, "calibrated")
+    monkeypatch.setattr("layerscope_server.report.efficiency.peaks_of", lambda *_, **__: calibrated)
+    with selected(mixed) as selection:
+        [network] = build_report(selection, Grouping(peak_flops=(("int8", 9e11),))).networks
+    assert network.efficiency.peaks.flops_per_second == {"float32": 1e11, "int8": 9e11}
 
 
 def test_the_command_shows_both_tables_and_gives_them_to_a_spreadsheet(mixed):
