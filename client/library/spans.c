@@ -13,6 +13,9 @@ enum { GUID_BLOCK = 1024 * GUID_STRIDE, CREDIT = 256 };
 /* The last eighth of the queue lets the inferences under way finish. */
 enum { NEARLY_FULL = QUEUE_RECORDS / 8 * 7 };
 
+#ifdef __GLIBC__ /* It spares a span two calls. glibc keeps room for it, even in a library that is loaded late. */
+__attribute__((tls_model("initial-exec")))
+#endif
 static _Thread_local Thread *own_threads;
 static pthread_key_t exit_key;
 static bool has_exit_key;
