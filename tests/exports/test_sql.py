@@ -112,7 +112,7 @@ def test_pruned_and_damaged_recordings_are_told_of(store):
 
 def test_an_empty_store_has_empty_views_and_is_not_created(tmp_path):
     with Views(store=tmp_path / "none") as views:
-        assert [getattr(views, name).fetchall() for name in VIEWS] == [[]] * 6
+        assert [getattr(views, name).fetchall() for name in VIEWS] == [[]] * len(VIEWS)
         assert rows(views, "SELECT current_setting('autoinstall_known_extensions')") == [(False,)]
     assert not (tmp_path / "none").exists()
     with pytest.raises(InputError, match="no recordings"):

@@ -178,7 +178,7 @@ def test_prune_counts_a_recording_with_a_damaged_manifest(store, damage):
 
 
 def test_prune_fails_if_it_must_leave_the_store_over_its_limit(store, recording):
-    recording.manifest_path.write_text('{"format": 2}')
+    recording.manifest_path.write_text('{"format": 3}')
     done = run("prune", "--max-size", "1kB", "--store", store.path, status=1)
     assert ("upgrade layerscope" in done.stderr, "over the limit" in done.stderr) == (True, True)
     assert recording.segments()

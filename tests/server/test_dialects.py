@@ -24,6 +24,7 @@ def test_mid_2020_decodes_to_the_same_networks_layers_and_times(order):
         report = reports.of(stream.take())
         assert reports.layers(report) == dict(zip(NAMES, [3, 50, 700, 9], strict=True))
         [network] = report["networks"]
+        del network["environments"]  # which have the release
         ids = [layer.pop("id") for layer in network["layers"]]
         assert [layer.pop("inputs") for layer in network["layers"]] == [[], *([guid] for guid in ids[:-1])]
         assert sorted(id_ for branch in network["tree"] for id_ in branch.pop("layers")) == sorted(ids)

@@ -28,6 +28,7 @@ from layerscope_protocol.onnxruntime_profile import Execution, Interval, Node, P
 _PATIENCE = 2.0
 """Seconds that a thread waits for the runs under way, before it leaves the ending to one of those."""
 _CHUNK = 1 << 16
+_SKEW_NS = 1_000_000
 _READING = f"{OWN_WORK}reading node times"
 _GROWN = "Node times ended early, as the process had grown while ONNX Runtime's profiler held them."
 
@@ -142,7 +143,7 @@ class ProfileWindow:
             # Each of its runs began after one of ours, and the closest pair tells the most.
             pairs = zip(reversed(runs), sorted(profile.runs, reverse=True), strict=False)
             self._origin = max((ours.time.start_ns - theirs.start_ns for ours, theirs in pairs), default=0)
-        seen = Counter[Node]()
+        has_all, seen = len(profile.runs) == len(runs), Counter[Node]()
         for node in (each._replace(shapes="") for each in profile.nodes):
             self._keys.append((node, seen[node]))
             seen[node] += 1
@@ -151,7 +152,11 @@ class ProfileWindow:
             started = bisect.bisect_right(runs, middle, key=lambda run: run.time.start_ns)
             around = [number for number in range(started) if middle <= runs[number].time.end_ns]
             on_its_thread = [number for number in around if runs[number].time.thread == theirs.thread]
-            if candidates := on_its_thread or around:
+            # The two clocks are lined up to some microseconds, and a run may be shorter than that.
+            nearby = (number for number in (started - 1, started) if 0 <= number < len(runs))
+            gaps = {n: max(runs[n].time.start_ns - middle, middle - runs[n].time.end_ns) for n in nearby}
+            nearest = sorted((number for number in gaps if gaps[number] < _SKEW_NS and has_all), key=gaps.__getitem__)
+            if candidates := on_its_thread or around or nearest:
                 run = runs.pop(candidates[0])
                 self._record(profile, executions, run.span, None)
         for note in profile.notes():
@@ -193,8 +198,9 @@ class ProfileWindow:
 def on_our_clock(started_ns: int, not_before_ns: int) -> int | None:
     """The profiler's start is in Unix time on Linux, and on a steady clock on macOS. None if it fits neither."""
     for clock in time.CLOCK_REALTIME, time.CLOCK_MONOTONIC_RAW:
-        now = time.monotonic_ns()
-        if not_before_ns <= (start := started_ns - time.clock_gettime_ns(clock) + now) <= now:
+        # The thread may be held up between two readings, which only ever makes this difference smaller.
+        ahead = max(time.monotonic_ns() - time.clock_gettime_ns(clock) for _ in range(3))
+        if not_before_ns <= (start := started_ns + ahead) <= time.monotonic_ns():
             return start
     return None
 

@@ -5,7 +5,7 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import trio
@@ -27,11 +27,13 @@ class ChildProcess:
         *,
         on_line: Callable[[dict[str, Any]], None] = lambda _: None,
         descriptors: Sequence[int] = (),
+        environment: Mapping[str, str] | None = None,
     ) -> None:
         self.running = False
         self._title, self._settings = title, settings
         self._on_line, self._descriptors = on_line, descriptors
         self._command = [sys.executable, "-P", "-m", module]  # -P keeps the working directory out of its imports
+        self._environment = {**(environment or {}), **os.environ}
         self._waiting: dict[str, str] = {}
         self._changed = trio.Event()
         self._finishing = False
@@ -65,7 +67,12 @@ class ChildProcess:
     async def _run_once(self) -> int:
         # A process group of its own keeps Ctrl-C from it. A new session would also undo its niceness.
         process = await trio.lowlevel.open_process(
-            self._command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, pass_fds=self._descriptors, process_group=0
+            self._command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            pass_fds=self._descriptors,
+            process_group=0,
+            env=self._environment,
         )
         assert process.stdin
         assert process.stdout

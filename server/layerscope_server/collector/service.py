@@ -28,6 +28,9 @@ _COMMAND_POLL_SECONDS = 0.1
 _STATUS_SECONDS = 0.5
 _LAST_ARCHIVING_SECONDS = 30.0  # a backlog or a silent object store must not keep the collector from stopping
 
+_KEEPING_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "4000000", "MALLOC_TRIM_THRESHOLD_": "32000000"}
+"""glibc would hand each batch of the indexer's back to the system, and fresh pages cost a fifth of its time."""
+
 
 class Collector:
     """The `Destination` that appends each stream to the store, and tells its child processes what is new."""
@@ -60,7 +63,9 @@ class Collector:
                 "archiver", "layerscope_server.upkeep.archiver", shared, on_line=self._on_archived
             )
             shared = shared | {"max_bytes": None, "max_seconds": None}  # the archiver prunes, as it knows what is safe
-        self._indexer = ChildProcess("indexer", "layerscope_server.upkeep.indexer", shared, on_line=self._on_indexed)
+        self._indexer = ChildProcess(
+            "indexer", "layerscope_server.upkeep.indexer", shared, on_line=self._on_indexed, environment=_KEEPING_MEMORY
+        )
         descriptors = [listener.fileno() for listener in http]
         web_settings = {
             "log_format": settings.log_format,
