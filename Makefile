@@ -3,6 +3,7 @@ PYTHON_3_13 ?= 3.13
 UV := $(or $(shell command -v uv),.tools/bin/uv)
 SYNC := $(UV) sync --quiet --frozen --inexact --extra server
 BIN := .venv/bin
+SLOW := tests/integration tests/fleet tests/viewer tests/exports tests/runtimes/test_services.py tests/runtimes/test_without_code.py
 
 .PHONY: demo test lint bench setup setup-3.13 test-docker test-integration test-models test-native test-installs test-sanitized test-python-3.13
 
@@ -12,12 +13,12 @@ demo: setup
 # Most tests wait on sockets and processes, so more run side by side than a small machine has cores.
 test: setup
 	@$(BIN)/python -m compileall -q protocol client server
-	$(BIN)/pytest --numprocesses 3 --dist worksteal --ignore tests/integration --ignore tests/fleet --ignore tests/viewer $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist worksteal $(addprefix --ignore ,$(SLOW)) $(ARGS)
 
 # The installed program against the real Arm NN, an object store, ClickHouse and browsers.
 test-integration: setup
 	@$(BIN)/python -m compileall -q protocol client server
-	$(BIN)/pytest --numprocesses 3 --dist worksteal tests/integration tests/fleet tests/viewer $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist worksteal $(SLOW) $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

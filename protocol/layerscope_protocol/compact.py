@@ -21,7 +21,7 @@ FAILED = OWN_HEAD
 MOST_NESTED = 64
 
 _FULL = PACKET_SIZE - HEADER.size - COUNTS.size - 64
-_MASK = (1 << 64) - 1
+_MASK, _HALF = (1 << 64) - 1, 1 << 63
 _LONGEST_VARINT = 10
 
 
@@ -39,17 +39,17 @@ class Edge(NamedTuple):
     device: bool = False
 
 
-def _varint(value: int) -> bytes:
-    data = bytearray()
+def _put(data: bytearray, value: int) -> None:
     while value >= 0x80:
         data.append(value & 0x7F | 0x80)
         value >>= 7
-    return bytes([*data, value])
+    data.append(value)
 
 
-def _change(change: int) -> bytes:
-    change &= _MASK
-    return _varint((change << 1 ^ -(change >> 63)) & _MASK)
+def _zigzag(change: int) -> int:
+    if -_HALF <= change < _HALF:
+        return 2 * change if change >= 0 else -2 * change - 1
+    return _zigzag((change + _HALF & _MASK) - _HALF)  # A difference wraps round at 64 bits.
 
 
 class Writer:
@@ -59,34 +59,41 @@ class Writer:
         self._steps, self._times, self._open = bytearray(), bytearray(), list[int]()
         self._ended = self._guid = self._thread = self._subject = self._time = self._task = 0
 
-    def add(self, edge: Edge) -> bool:
-        """Says whether the packet is now full."""
+    def add(self, edge: tuple[int, int, int, int, int, int, int, bool]) -> bool:
+        """Takes the fields of an `Edge`, and says whether the packet is now full."""
         kind, guid, time, thread, subject, head, task, device = edge
-        step, fields, innermost = kind, b"", self._open[-1] if self._open else 0
+        steps, opened = self._steps, self._open
+        first, innermost = len(steps), opened[-1] if opened else 0
+        steps.append(kind)
         if guid != (innermost if kind == END else self._guid + GUID_STRIDE & _MASK):
-            step, fields = step | OWN_GUID, _change(guid - self._guid)
+            self._field(first, OWN_GUID, _zigzag(guid - self._guid))
         if thread != self._thread:
-            step, fields, self._thread = step | OWN_THREAD, fields + _varint(thread), thread
+            self._thread = self._field(first, OWN_THREAD, thread)
         if kind == END:
             if subject:
-                step, fields = step | FAILED, fields + _varint(subject)
+                self._field(first, FAILED, subject)
             if guid == innermost:
-                del self._open[-1:]
+                del opened[-1:]
             self._ended += 1
         else:
             if head != innermost:
-                step, fields = step | OWN_HEAD, fields + _change(head and head - guid)
+                self._field(first, OWN_HEAD, _zigzag(head and head - guid))
             if task != self._task:
-                step, fields, self._task = step | OWN_TASK, fields + _varint(task), task
-            step, fields = step | ON_DEVICE * bool(device), fields + _change(subject - self._subject)
+                self._task = self._field(first, OWN_TASK, task)
+            if device:
+                steps[first] |= ON_DEVICE
+            _put(steps, _zigzag(subject - self._subject))
             self._subject, self._guid = subject, guid
-            if len(self._open) < MOST_NESTED:
-                self._open.append(guid)
-        self._steps.append(step)
-        self._steps += fields
-        self._times += _change(time - self._time)
+            if len(opened) < MOST_NESTED:
+                opened.append(guid)
+        _put(self._times, _zigzag(time - self._time))
         self._time = time
-        return len(self._steps) + len(self._times) >= _FULL
+        return len(steps) + len(self._times) >= _FULL
+
+    def _field(self, first: int, bit: int, value: int) -> int:
+        self._steps[first] |= bit
+        _put(self._steps, value)
+        return value
 
     def body(self) -> bytes:
         return COUNTS.pack(self._ended, len(self._steps)) + self._steps + self._times if self._steps else b""

@@ -83,7 +83,7 @@ def encode(
                 if len(body) + len(data := messages_of(*edge)) > _ROOM:
                     commit()
                 body += data
-            elif writer.add(compact.Edge._make(edge)):
+            elif writer.add(edge):
                 flush()
     flush()
     return size, ended, left_out, highest

@@ -163,12 +163,12 @@ def inference_loop(client):
     return loop
 
 
-def connected(make_loop):
+def connected(make_loop, count=100_000):
     import layerscope
     from layerscope._spans.kernel import COMPILED
 
     with helper_process("sink") as port, layerscope.connect(f"127.0.0.1:{port}") as client:
-        figures = measure(make_loop(client), 100_000 if COMPILED else 5000, finish=client.flush)
+        figures = measure(make_loop(client), count if COMPILED else 5000, finish=client.flush)
     stats = client.stats()
     assert stats.sent == stats.recorded > 0, stats
     return figures | {"compiled": COMPILED}
@@ -292,7 +292,7 @@ CONTENDERS = {
     "sink": sink,
     "layer": lambda: connected(layer_loop),
     "named": lambda: connected(named_loop),
-    **{f"attributes {count}": lambda count=count: connected(attribute_loop(count)) for count in (1, 3, 6)},
+    **{f"attributes {count}": lambda count=count: connected(attribute_loop(count), 40_000) for count in (1, 3, 6)},
     "inference": lambda: connected(inference_loop),
     "task": task,
     "off": off,

@@ -80,6 +80,15 @@ def remedies():
         print(f"a new length, distilgpt2, dynamic={dynamic}: {(time.process_time() - start) / 3 * 1e3:.0f} ms")
 
 
+def decoding():
+    """For each token."""
+    gpt = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    one, eight, head = caller(gpt, torch.ones(1, 1).long()), caller(gpt, torch.ones(8, 1).long()), gpt.lm_head
+    compare("8 tokens of distilgpt2, one by one and as a batch", lambda: [one() for _ in range(8)], eight)
+    narrow = torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(head))
+    compare("its head, in float32 and int8", *(caller(each, torch.ones(1, 768)) for each in (head, narrow)))
+
+
 def costs():
     model, count = torch.nn.Sequential(*(torch.nn.Dropout() for _ in range(20))).eval(), 20_000
     given, circumstances = torch.ones(1), Circumstances(layerscope.connect(enabled=False).network())
@@ -99,6 +108,6 @@ def costs():
 def main(*parts):
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     torch.set_num_threads(1)
-    for part in costs, remedies:
+    for part in costs, remedies, decoding:
         if part.__name__ in parts or not parts:
             part()

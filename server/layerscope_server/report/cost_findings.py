@@ -8,7 +8,7 @@ from layerscope_server.report.cost_model import Bound
 from layerscope_server.report.model import Finding, Network
 from layerscope_server.text import amount, duration, plural, size
 
-_MOST_COVERED, _OF_THE_BANDWIDTH = 0.5, 0.35
+_MOST_COVERED, _OF_THE_BANDWIDTH = 0.5, 0.1
 # Without a calibration: every machine has more operations than this for each byte, and smaller caches.
 _FEW_OPERATIONS, _BEYOND_CACHES, _LEAST_BANDWIDTH = 2, 100e6, 3e9
 _NOTABLE_COUNTING = 0.02  # of the time
