@@ -102,7 +102,8 @@ class Work:
         tokens, batch = (self.column(key).numbers() for key in (Key.TOKENS, Key.BATCH))
         elements = self.column(Key.SHAPE).map(_elements)
         unknown = np.where(np.isnan(elements), batch, elements)
-        return np.where(np.isnan(tokens), unknown, tokens * np.nan_to_num(batch, nan=1))
+        with np.errstate(over="ignore"):  # A runtime may send any number.
+            return np.where(np.isnan(tokens), unknown, tokens * np.nan_to_num(batch, nan=1))
 
 
 SIZES = (Key.TOKENS, Key.BATCH, Key.SHAPE)
