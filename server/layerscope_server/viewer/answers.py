@@ -52,10 +52,13 @@ def _integer(least: int, most: int) -> Callable[[str], int]:
     return parse
 
 
-def _decimal(text: str) -> float:
-    if not re.fullmatch(r"[0-9]{0,9}\.?[0-9]{1,9}", text):
-        raise ValueError("a number of 0 or more")
-    return float(text)
+def _decimal(what: str) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        if not re.fullmatch(r"[0-9]{0,9}\.?[0-9]{1,9}", text):
+            raise ValueError(f"{what} of 0 or more")
+        return float(text)
+
+    return parse
 
 
 def _one_of(*choices: str) -> Callable[[str], str]:
@@ -73,7 +76,8 @@ _PARAMETERS: dict[str, Callable[[str], object]] = {
     **dict.fromkeys(("number", "offset", "part"), _integer(0, 2**53)),
     **dict.fromkeys(("id", "after"), _integer(-(2**63), 2**63 - 1)),
     "warmup": _integer(0, 999_999),
-    **dict.fromkeys(("fail_above", "peak_gflops", "peak_gbytes"), _decimal),
+    "fail_above": _decimal("a percentage"),
+    **dict.fromkeys(("peak_gflops", "peak_gbytes"), _decimal("a rate")),
     "columns": _integer(1, 2000),
     "period_ms": _integer(1, 60_000),
     "ids": lambda text: [_integer(0, 0xFFFF)(item) for item in text.split(",") if item],
