@@ -80,7 +80,8 @@ def test_a_streamed_answer_is_in_its_request(record):
 def test_whisper_has_all_its_time(record):
     report, generation, stopwatch = record("whisper")
     [network] = report["networks"]
-    assert (generation["requests"], generation["generated_tokens"], report["notes"]) == (2, 12, [])
+    notes = [note for note in report["notes"] if "Counting operations" not in note]  # That one depends on the times.
+    assert (generation["requests"], generation["generated_tokens"], notes) == (2, 12, [])
     assert generation["total_ns"] == pytest.approx(stopwatch, rel=0.02)
     in_layers = sum(layer["self_ns"] for layer in network["layers"]) + network["other"]["unattributed_ns"]
     assert in_layers == network["inferences"]["total_ns"] == generation["total_ns"] - generation["outside_ns"]
