@@ -200,11 +200,7 @@ def _write_into(inputs: Arguments, _outputs: _Outputs) -> Cost:
     return counted(0, [source], [source], None)
 
 
-def _rules(*pairs: tuple[str, _Rule]) -> dict[str, _Rule]:
-    return {name: rule for names, rule in pairs for name in names.split()}
-
-
-_RULES = _rules(
+_RULES: dict[str, _Rule] = tensors.rules_by_name(
     (_VIEWS, lambda _inputs, _outputs: FREE),
     (_ELEMENT_WISE, _each(tensors.ELEMENT_WISE)),
     (_REDUCTIONS, _reduction),

@@ -158,11 +158,7 @@ def _lookup(operands: Operands, tables: int = 1, flops: int = 0) -> _Counted:
     return _Counted(counted(flops * out.elements, [out] * tables, operands.outputs, out.dtype))
 
 
-def _rules(*pairs: tuple[str, _Rule]) -> dict[str, _Rule]:
-    return {name: rule for names, rule in pairs for name in names.split()}
-
-
-_RULES = _rules(
+_RULES: dict[str, _Rule] = tensors.rules_by_name(
     (_VIEWS, lambda _: _Counted(tensors.FREE)),
     (_ELEMENT_WISE, _each(tensors.ELEMENT_WISE)),
     ("BiasGelu BiasAdd", _each(2 * tensors.ELEMENT_WISE)),

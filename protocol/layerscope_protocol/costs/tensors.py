@@ -4,9 +4,11 @@ import itertools
 import math
 import re
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from layerscope_protocol.costs.cost import LARGEST, UNKNOWN, Cost
+
+_Rule = TypeVar("_Rule")
 
 # Operations for each element. A function such as `tanh` counts as one.
 ELEMENT_WISE, BATCH_NORM, RMS_NORM, LAYER_NORM, SOFTMAX, ROTARY = 1, 2, 4, 5, 5, 3
@@ -80,3 +82,8 @@ def counted(flops: int, read: Iterable[Tensor], written: Sequence[Tensor], dtype
 
 FREE = Cost(0, 0, 0)
 """Of a view, or a question about a shape."""
+
+
+def rules_by_name(*pairs: tuple[str, _Rule]) -> dict[str, _Rule]:
+    """Each operator's rule, from pairs of names with spaces between them and the rule that they share."""
+    return {name: rule for names, rule in pairs for name in names.split()}

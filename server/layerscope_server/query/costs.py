@@ -161,7 +161,7 @@ class _Costing:
     """Gives the runs of one recording to their networks."""
 
     def __init__(self, member: Member, networks: Mapping[int, MeasuredNetwork], texts: Mapping[int, str]) -> None:
-        self._member, self._texts = member, texts
+        self._texts = texts
         self._networks = {own: networks[x.id] for own, x in member.ids.networks.items() if x.id in networks}
         self._layers: dict[int, list[DeclaredLayer]] = {own: [] for own in self._networks}
         self._places: dict[int, tuple[int, int, int]] = {}
