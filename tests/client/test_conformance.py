@@ -3,7 +3,10 @@
 import os
 import weakref
 
+import pytest
+
 import layerscope
+from layerscope import _client
 from layerscope._spans import declarations
 from layerscope_protocol.counter_directory import CounterDirectory
 from layerscope_protocol.framing import Framer
@@ -116,6 +119,21 @@ def test_unloading_succeeds_once_and_ends_the_network_after_its_spans(client, fi
     recording = finish()
     assert recording.marks[-1] == ("end", *recording.typed("network"))
     assert len(recording.spans) == 3
+
+
+@pytest.mark.parametrize("records", [1, 2, 4, 5, 7])
+def test_a_network_ends_after_its_spans_wherever_a_batch_is_cut(connect, collector, monkeypatch, records):
+    monkeypatch.setattr(_client, "_MAX_BATCH_BYTES", records * _client._ENCODED_BYTES)
+    client = connect(collector.address)  # Nothing leaves the queue before the ack.
+    for name in "first", "second":
+        network, infer = chain(client, name=name)
+        infer()
+        network.unload()
+    recording = collector.accept(link=False).recording(client)
+    ends = [thing for mark, thing in recording.marks if mark == "end"]
+    assert len(recording.typed("network")) == 2
+    for network, inference in zip(recording.typed("network"), recording.typed("inference"), strict=True):
+        assert ends.index(inference) < ends.index(network)
 
 
 def test_repeated_loading_and_unloading_leaks_nothing(client, finish, monkeypatch):

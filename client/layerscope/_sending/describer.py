@@ -1,11 +1,13 @@
 """Tells one stream what has been declared, each thing once and before the spans that refer to it."""
 
 import os
+from collections import deque
 from dataclasses import dataclass
 
 from layerscope import machine
 from layerscope._sending.allowance import Allowance
 from layerscope._spans.declarations import Declarations, NetworkDefinition
+from layerscope._spans.kernel import Queue
 from layerscope_protocol.costs.cost import encode_facts
 from layerscope_protocol.describing import DescriptionWriter
 from layerscope_protocol.labels import Known
@@ -39,6 +41,10 @@ class Describer:
         self._owes_machine = False
         self._networks: dict[int, _NetworkProgress] = {}
         self._names_sent = self._failures_sent = self._lanes_sent = 0
+        self._taken = 0
+        """Records that have left the queue for this stream."""
+        self._ends_due: deque[int] = deque()
+        """For each of the oldest unloaded networks, what `_taken` must reach before its end is marked."""
 
     def take(self) -> bytes:
         return self._writer.take()
@@ -70,11 +76,17 @@ class Describer:
             self._writer.label(name)
             self._failures_sent += 1
 
-    def end_unloaded(self, passed: int, *, active: bool) -> None:
-        """Mark the end of each unloaded network whose spans, all below the GUID `passed`, have gone out."""
-        unloaded = self._declarations.unloaded
-        while unloaded and unloaded[0].last_span <= passed:
-            network = unloaded[0]
+    def note_unloaded(self, queue: Queue) -> None:
+        """Note the networks that were unloaded since the last call. Their ends wait behind all that is queued."""
+        new = len(self._declarations.unloaded) - len(self._ends_due)
+        self._ends_due.extend(new * [self._taken + len(queue)])
+
+    def end_unloaded(self, taken: int, *, active: bool) -> None:
+        """Mark the ends that are due, now that `taken` more records have gone out."""
+        self._taken += taken
+        while self._ends_due and self._ends_due[0] <= self._taken:
+            self._ends_due.popleft()
+            network = self._declarations.unloaded[0]
             if active or network.guid in self._networks:
                 self._describe(network)
                 if self._networks.pop(network.guid).announced:

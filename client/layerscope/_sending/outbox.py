@@ -21,7 +21,7 @@ class SpanLedger:
         self.unconfirmed = 0
         """Written to a link whose stream was then abandoned."""
         self.passed = next_guid
-        """Spans below this GUID have left the queue."""
+        """The starts of spans below this GUID have left the queue."""
         self.reported = (0, 0)
         """The dropped and sampled-out spans that collectors have been told of."""
 

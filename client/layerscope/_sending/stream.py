@@ -20,7 +20,7 @@ from layerscope_protocol import link, packets
 from layerscope_protocol.labels import CLIENT_INFO, escape_text
 from layerscope_protocol.messages import TimelineDirectory
 from layerscope_protocol.metadata import COMPACT_PACKET_VERSIONS, LINK_PACKET_VERSIONS, StreamMetadata
-from layerscope_protocol.span_records import GUID_STRIDE
+from layerscope_protocol.span_records import GUID_STRIDE, RECORD
 
 FILE_PERIOD_US = 100_000
 """Nobody selects counters for a capture file, so it gets all of them, as often as the collector would."""
@@ -169,6 +169,7 @@ class Stream:
 
     def _add_spans(self) -> bool:
         queue, ledger, describer = self._queue, self._ledger, self._describer
+        describer.note_unloaded(queue)
         # The records come first: then whatever they refer to is already declared.
         emptied = len(queue) <= self._source.batch
         records = queue.take(self._source.batch)
@@ -182,7 +183,7 @@ class Stream:
             describer.catch_up(queue.lanes_used)
             self.outbox.add(describer.take())
         self.outbox.add_spans(batch, size, ended)
-        describer.end_unloaded(ledger.passed, active=queue.active)
+        describer.end_unloaded(len(records) // RECORD.size, active=queue.active)
         self.outbox.add(describer.take())
         return emptied
 

@@ -50,8 +50,7 @@ class NetworkDefinition:
         self.loaded_at = _moment()
         self.unloaded_at = (0, 0)
         self.first_span = first_span
-        self.last_span = 0
-        """The queue's next GUID at loading and at unloading: between them lie the network's spans."""
+        """The queue's next GUID at loading."""
         self.described = False
         self.weight = 0
         """The queue's room, in records, that it holds once unloaded."""
@@ -112,8 +111,8 @@ class Declarations:
 
     def unload(self, network: NetworkDefinition) -> None:
         """Keep the network until its spans are sent. Meanwhile it takes up room in the queue."""
-        network.unloaded_at, network.last_span = _moment(), self._queue.next_guid
-        unheard_of = network.first_span == network.last_span and not network.described
+        network.unloaded_at = _moment()
+        unheard_of = network.first_span == self._queue.next_guid and not network.described
         if self._queue.closed or (unheard_of and self._held > self._capacity // 8):
             self.networks.pop(network.guid, None)
             return
