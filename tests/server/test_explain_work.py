@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import mmap
 import os
 import subprocess
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 
 from layerscope._spans.kernel import COMPILED
+from layerscope_server.api import Views
 from layerscope_server.query.conditions import Condition
 from tests.planted import START_NS, connect, explained, record
 from tests.served import Generator, generating
@@ -168,24 +170,40 @@ def test_the_usual_parts_add_up_to_the_median_when_a_delay_wanders_among_them(tm
     assert (slow.tree[0].usual_ns, slow.tree[0].share) == pytest.approx((7000, 1), rel=0.001)
 
 
+def test_no_spread_excuses_an_inference_far_beyond_all_others(tmp_path):
+    """Half of them waited for a core, as on a crowded machine."""
+    microseconds = [500, 7000, 500, 3600, 500, 8200, 1300, 500, 16_700, 500] * 3
+    microseconds[20] = 300_000
+    [network] = explained(with_work(tmp_path / "run.bin", [(1000 * x, {}) for x in microseconds]), slowest=2).networks
+    assert (network.stalls, [each.pattern for each in network.inferences]) == (1, ["stall", "ordinary"])
+
+
 def compute(seconds):
     until = time.thread_time() + seconds
     while time.thread_time() < until:
         pass
 
 
-def reasons_for(path, plant):
-    """Of the 21st of 30 real inferences, in which `plant` is called."""
+def plant_in_the_21st(path, plant):
+    """Of 30 real inferences. They are brief, so that even on a busy machine few lose their core."""
     with connect(path) as client:
         network = client.network("net")
         for number in range(1, 31):
             with network.inference():
-                compute(0.0005)
+                compute(0.00015)
                 if number == 21:
                     plant(client)
+    return path
+
+
+def reasons_in(path):
     [inference] = explained(path, inference=21).networks[0].inferences
     assert all(reason.text in inference.text for reason in inference.reasons)
     return {reason.kind: reason for reason in inference.reasons}
+
+
+def reasons_for(path, plant):
+    return reasons_in(plant_in_the_21st(path, plant))
 
 
 @pytest.mark.skipif(not COMPILED, reason="the twin does not time collections")
@@ -224,17 +242,23 @@ def test_a_wait_for_the_cpu_is_named(tmp_path):
 
 def test_page_faults_are_named(tmp_path):
     def touch(_):
-        with mmap.mmap(-1, 20_000 * mmap.PAGESIZE) as memory:
-            memory[:: mmap.PAGESIZE] = bytes(20_000)
+        with mmap.mmap(-1, 3000 * mmap.PAGESIZE) as memory:
+            memory[:: mmap.PAGESIZE] = bytes(3000)
 
-    assert reasons_for(tmp_path / "run.bin", touch)["page_faults"].value >= 20_000
+    def kept_its_core(path):
+        with Views(path) as views:
+            return views.inferences.filter("number = 21 AND 2 * coalesce(off_cpu_ns, 0) < duration_ns").fetchall()
+
+    # For one that mostly waited for a core, that is rightly the only reason.
+    attempts = (plant_in_the_21st(tmp_path / f"{number}.bin", touch) for number in itertools.count())
+    assert reasons_in(next(filter(kept_its_core, attempts)))["page_faults"].value >= 3000
 
 
 def test_other_inferences_are_named(tmp_path):
     def run_beside(client):
         def infer():
             with client.network("other").inference():
-                compute(0.05)
+                time.sleep(0.3)
 
         (thread := threading.Thread(target=infer)).start()
         thread.join()
