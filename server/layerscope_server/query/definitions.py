@@ -122,18 +122,27 @@ def read_definitions(database: Database, snapshots: Sequence[Snapshot]) -> list[
     return found
 
 
+def read_span_names(database: Database, snapshots: Sequence[Snapshot]) -> list[dict[int, str]]:
+    """The `span_names` of each one's definitions, without reading its layers."""
+    paths = database.definition_files("layers", [each.index for each in snapshots])
+    rows = _rows_by_file(database, paths, "id, name", "network IS NULL")
+    return [dict(rows[path]) for path in paths]
+
+
 def read_counters(database: Database, snapshot: Snapshot) -> dict[int, dict[str, Any]]:
     """The counter directory, by id."""
     database.read_files("definitions", database.definition_files("counters", [snapshot.index]), [0])
     return {row["id"]: row for row in database.rows("FROM definitions")}
 
 
-def _rows_by_file(database: Database, paths: list[Path], columns: str) -> dict[Path, list[tuple[Any, ...]]]:
+def _rows_by_file(
+    database: Database, paths: list[Path], columns: str, condition: str = "true"
+) -> dict[Path, list[tuple[Any, ...]]]:
     found: dict[Path, list[tuple[Any, ...]]] = {path: [] for path in paths}
     if found:
         database.read_files("definitions", list(found), range(len(found)), by_name=True)
         lists = list(found.values())
-        for row in database.tuples(f"SELECT r, {columns} FROM ({_WITH_EVERY_COLUMN})"):
+        for row in database.tuples(f"SELECT r, {columns} FROM ({_WITH_EVERY_COLUMN}) WHERE {condition}"):
             lists[row[0]].append(row[1:])
     return found
 

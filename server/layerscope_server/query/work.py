@@ -18,7 +18,7 @@ from layerscope_protocol.attributes import REQUEST_NAMES, Key, Usage
 from layerscope_server.query.attribute_views import define_attributes
 from layerscope_server.query.conditions import ABSENT, Value
 from layerscope_server.query.database import Database, open_database
-from layerscope_server.query.definitions import read_definitions
+from layerscope_server.query.definitions import read_span_names
 from layerscope_server.query.durations import Array
 from layerscope_server.query.engine import Extent
 from layerscope_server.query.views import INFERENCE, NAMED
@@ -179,10 +179,10 @@ def _read_frames(database: Database, snapshots: Sequence[Snapshot]) -> Iterator[
     for r, key, is_numeric in database.tuples(_KEYS):
         keys[r][key] = is_numeric
     frames = _by_recording(database, len(snapshots), _FRAMES)
-    for found, own_keys, definitions in zip(frames, keys, read_definitions(database, snapshots), strict=True):
+    for found, own_keys, span_names in zip(frames, keys, read_span_names(database, snapshots), strict=True):
         is_named = found["kind"] == NAMED
         layers, codes = np.unique(found["layer"], return_inverse=True)
-        texts = (Value("s", definitions.span_names.get(layer, "")) for layer in layers.tolist())
+        texts = (Value("s", span_names.get(layer, "")) for layer in layers.tolist())
         names = Column(np.where(is_named, codes + 1, 0), [ABSENT, *texts])
         work = Work(
             ids=found["id"],

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from layerscope_server.query.tally import NONE, Use
-from layerscope_server.report.model import Finding, Layer, Network, ranking
+from layerscope_server.report.model import Finding, Layer, Network, shared_ns
 from layerscope_server.text import duration, plural
 
 # From the slowest kind of backend to the fastest. One that matches none is compared with no other.
@@ -36,12 +36,15 @@ def findings(network: Network, first: FirstSelfTimes | None) -> list[Finding]:
 
 
 def _fallback(network: Network, ran: list[Layer]) -> Iterator[Finding]:
+    tier_of = {backend: _tier(backend) for backend in {layer.backend for layer in ran}}
+    if len(set(tier_of.values()) - {None}) < 2:
+        return
     containers = {layer.parent for layer in ran if not layer.device_time}
     tiers = [
         (layer, tier)
         for layer in ran
         if layer.id not in containers and not _copies(layer) and not _BOUNDARY.fullmatch(layer.op or layer.name)
-        if (tier := _tier(layer)) is not None and not layer.kernel
+        if (tier := tier_of[layer.backend]) is not None and not layer.kernel
     ]
     best = max((tier for _, tier in tiers), default=0)
     if slower := [layer for layer, tier in tiers if tier < best]:
@@ -96,16 +99,15 @@ def _about_layers(kind: str, network: Network, layers: list[Layer], opening: str
 
 
 def _share(network: Network, layers: list[Layer]) -> float:
-    wanted = {layer.id for layer in layers}
-    return sum(row.fraction or 0 for row in ranking(network) if row.layer and row.layer.id in wanted)
+    return sum(layer.self_ns for layer in layers if not layer.kernel) / shared_ns(network)
 
 
 def _copies(layer: Layer) -> bool:
     return bool(_COPYING.fullmatch(layer.op or layer.name))
 
 
-def _tier(layer: Layer) -> int | None:
-    return next((tier for tier, backends in enumerate(_TIERS) if backends.fullmatch(layer.backend or "")), None)
+def _tier(backend: str | None) -> int | None:
+    return next((tier for tier, backends in enumerate(_TIERS) if backends.fullmatch(backend or "")), None)
 
 
 def _backends(layers: list[Layer]) -> str:

@@ -311,23 +311,40 @@ def ranking(network: Breakdown) -> list[Share]:
     for layer in network.layers:
         if layer.kernel:
             kernels.setdefault(layer.parent, []).append(Share(layer.name, layer.self_ns, None, layer))
-    rows = [Share(group.name or NO_GROUP, group.self_ns, 0, group=group) for group in network.groups]
-    rows = rows or [Share(layer.name, layer.self_ns, 0, layer) for layer in network.layers if not layer.kernel]
-    rows += [Share(inner_title(inner.name), inner.time_ns, 0) for inner in network.inner_networks]
+    whole, beside, inner = shared_ns(network), beside_layers(network), len(network.inner_networks)
+    rows = [Share(x.name or NO_GROUP, x.self_ns, x.self_ns / whole, group=x) for x in network.groups]
+    rows = rows or [Share(x.name, x.self_ns, x.self_ns / whole, x) for x in network.layers if not x.kernel]
+    rows += beside[:inner]
     rows.sort(key=lambda row: weight(own) if (own := row.layer or row.group) else row.self_ns, reverse=True)
     if kernels:
         rows = [each for row in rows for each in (row, *(kernels.get(row.layer.id, ()) if row.layer else ()))]
+    return rows + beside[inner:]
+
+
+def shared_ns(network: Breakdown) -> int:
+    """The time that the rows of its ranking are fractions of. It is never 0."""
+    own = [group.self_ns for group in network.groups] or [x.self_ns for x in network.layers if not x.kernel]
+    return sum(own) + sum(time for _, time in _times_beside_layers(network)) or 1
+
+
+def beside_layers(network: Breakdown) -> list[Share]:
+    """The rows that are no layer or group: the inner networks, and then the rest."""
+    whole = shared_ns(network)
+    return [Share(name, time, time / whole) for name, time in _times_beside_layers(network)]
+
+
+def _times_beside_layers(network: Breakdown) -> list[tuple[str, int]]:
     other = network.other
     rest = {
         "(other layers)": other.other_layers_ns,
         "(named spans)": other.named_spans_ns,
         "(unknown layers)": other.unknown_layers_ns,
     }
-    rows += [Share(name, time, 0) for name, time in rest.items() if time]
+    times = [(inner_title(inner.name), inner.time_ns) for inner in network.inner_networks]
+    times += [(name, time) for name, time in rest.items() if time]
     if network.inferences.count and (other.unattributed_ns or not network.averages):
-        rows.append(Share("(no layer)", other.unattributed_ns, 0))
-    whole = sum(row.self_ns for row in rows if row.fraction is not None) or 1
-    return [row if row.fraction is None else Share(*row[:2], row.self_ns / whole, *row[3:]) for row in rows]
+        times.append(("(no layer)", other.unattributed_ns))
+    return times
 
 
 def weight(row: Layer | Group) -> int:

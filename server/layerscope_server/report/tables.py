@@ -1,6 +1,5 @@
 """A network's layers as a table for a person: the folded tree, or a ranking."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -11,7 +10,7 @@ from layerscope_server.render.screen import HEIGHT
 from layerscope_server.render.sections import BAR, Cell, Section
 from layerscope_server.render.showing import Line, Outline, Showing
 from layerscope_server.report.averages import for_one_inference
-from layerscope_server.report.model import Branch, Breakdown, Share, Split, ranking
+from layerscope_server.report.model import Branch, Breakdown, Share, Split, beside_layers, ranking, shared_ns
 from layerscope_server.text import Unknown, duration, plural
 
 _LONGEST_KERNEL = 50  # Their names are generated, and can fill a line. JSON and CSV have them whole.
@@ -50,7 +49,7 @@ def add_layers(
     else:
         return section
     # What is in no layer has rows of its own, which --top does not count.
-    fixed = sum(not (row.layer or row.group) for row in ranking(dataclasses.replace(network, layers=[])))
+    fixed = len(beside_layers(network))
 
     def rows_for(room: int | None) -> list[list[Cell]]:
         if not showing.fits_a_screen:
@@ -149,18 +148,17 @@ class _Shares(NamedTuple):
 
     @classmethod
     def of(cls, branches: list[Branch], breakdown: Breakdown) -> "_Shares":
-        rows = [row for row in ranking(breakdown) if row.fraction is not None]
-        by_layer = {row.layer.id: row.fraction or 0.0 for row in rows if row.layer}
-        own = [sum(by_layer.get(id_, 0.0) for id_ in branch.layers) for branch in branches]
+        whole, times = shared_ns(breakdown), {x.id: x.self_ns for x in breakdown.layers if not x.kernel}
+        own = [sum(times.get(id_, 0) for id_ in branch.layers) / whole for branch in branches]
         shares = with_insides([branch.depth for branch in branches], own)
-        return cls(shares, {row.name: row.fraction or 0.0 for row in rows if not row.layer})
+        return cls(shares, {row.name: row.fraction or 0.0 for row in beside_layers(breakdown)})
 
 
 class _TreeTable:
     def __init__(self, section: Section, network: Breakdown, phases: Sequence[Split], depth: int | None) -> None:
         self._tree, self._depth = network.tree, depth
         self._layers = {layer.id: layer for layer in network.layers}
-        self._others = [row for row in ranking(network) if not row.layer]
+        self._others = beside_layers(network)
         self._whole, *self._phases = (_Shares.of(network.tree, each) for each in (network, *phases))
         weights = [max(branch.total_ns, branch.device_ns) for branch in network.tree]
         self._outline = Outline([branch.depth for branch in network.tree], weights)
