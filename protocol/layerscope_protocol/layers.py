@@ -18,7 +18,7 @@ class LayerDefinition(NamedTuple):
     operator: str
     shapes: str
     parent: int
-    inputs: tuple[int, ...]
+    inputs: tuple[int, ...] = ()
 
 
 def format_shapes(inputs: Sequence[Iterable[object]], outputs: Sequence[Iterable[object]]) -> str:

@@ -18,6 +18,8 @@ _ALIASES = {
     "double": "float64",
     "fp32": "float32",
     "fp16": "float16",
+    "fp8": "float8",
+    "fp4": "float4",
     "bf16": "bfloat16",
     "half": "float16",
     "mlfloat16": "float16",
@@ -52,7 +54,7 @@ class Tensor(NamedTuple):
 
 
 def dtype_named(name: str) -> str:
-    """From the name that PyTorch, its profiler or ONNX Runtime has for a type."""
+    """From the name that PyTorch, its profiler, ONNX Runtime or TensorRT has for a type."""
     name = name.lower().removeprefix("torch.").removeprefix("c10::")
     return _ALIASES.get(name, name)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from layerscope_protocol.labels import CLIENT_INFO, escape_text
 from layerscope_protocol.metadata import ARMNN_PACKET_VERSIONS, COMPACT_PACKET_VERSIONS, StreamMetadata
 from layerscope_protocol.packets import encode
+from layerscope_server.errors import InputError
 from layerscope_server.importers.stream import StreamWriter
 
 
@@ -20,6 +21,10 @@ class ProfileText:
     """What the format's `remark` matched in those lines."""
     chunks: Iterator[str]
     """These end anywhere, even within a line. A log's colours and stamps have been taken off."""
+
+    def bad_line(self, at: int, cause: Exception) -> InputError:
+        """`at` counts from 0, at the opening of the profile."""
+        return InputError(f"cannot read line {self.lines_before + at + 1:,} of {self.name}: {cause}")
 
 
 @dataclass(slots=True, kw_only=True)

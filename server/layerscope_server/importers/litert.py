@@ -112,8 +112,7 @@ def _scan(lines: list[str], source: ProfileText) -> list[_Benchmark]:
             else:
                 remarks += REMARKS.findall(line)
     except ValueError as error:
-        where = source.lines_before + at + 1 - len(source.remarks)
-        raise InputError(f"cannot read line {where:,} of {source.name}: {error}") from None
+        raise source.bad_line(at - len(source.remarks), error) from None
     return benchmarks
 
 

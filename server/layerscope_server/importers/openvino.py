@@ -73,7 +73,7 @@ def read_csv(source: ProfileText) -> Sheets:
             elif requests and (at + 1 < len(lines) or _is_whole(line, columns)):
                 _add_row(requests[-1], cells(line, columns.separator), columns)
         except ValueError as error:
-            raise InputError(f"cannot read {_line(source, at)}: {error}") from None
+            raise source.bad_line(at, error) from None
     return _averaged(requests, source.name)
 
 
@@ -96,10 +96,6 @@ def _add_row(request: _Request, row: list[str], columns: Columns) -> None:
         request.closed = True
     elif not request.closed and len(row) == len(columns.keys) and fields["realtime"][-1:].isdigit():
         raise ValueError(f"{fields['execstatus'][:40]!r} is not a status")
-
-
-def _line(source: ProfileText, at: int) -> str:
-    return f"line {source.lines_before + at + 1:,} of {source.name}"
 
 
 def _status(text: str) -> str:
@@ -135,7 +131,7 @@ def read_log(source: ProfileText) -> Sheets:
             try:
                 mean_ns = nanoseconds(time[2], MILLISECOND if time[1] else MICROSECOND)
             except ValueError as error:
-                raise InputError(f"cannot read {_line(source, at)}: {error}") from None
+                raise source.bad_line(at, error) from None
             requests[-1].counters.append(_Counter(name, found[1], found[2], kernel[1] if kernel else "", mean_ns))
         elif "Total time:" in line:
             requests[-1].closed = True

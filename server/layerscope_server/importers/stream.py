@@ -49,14 +49,13 @@ class StreamWriter:
         backend: str,
         shapes: str = "",
         *,
-        inputs: Iterable[int] = (),
         path: str = "",
         cost: Cost = UNKNOWN,
         facts: Mapping[str, object] | None = None,
     ) -> int:
         """Declare a layer, and give its workload: the subject of its executions.
 
-        `parent` is another such, or 0, and so are its `inputs`. `cost` is that of a run, unless `ran_at` says another.
+        `parent` is another such, or 0. `cost` is that of a run, unless `ran_at` says another.
         """
         layer = LayerDefinition(
             guid=next(self._guids),
@@ -66,7 +65,6 @@ class StreamWriter:
             operator=op[:MAX_TEXT],
             shapes=shapes[:MAX_TEXT],
             parent=self._layer_of_workload.get(parent, 0),
-            inputs=tuple(self._layer_of_workload[source] for source in inputs),
         )
         self._description.layer(network, layer)
         self._description.tag(layer.guid, path[:MAX_TEXT], PATH)

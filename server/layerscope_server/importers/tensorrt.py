@@ -7,7 +7,7 @@ from typing import Any
 
 from layerscope_protocol.averages import LayerAverages, NetworkAverages
 from layerscope_protocol.costs.cost import LARGEST, UNKNOWN, Cost
-from layerscope_protocol.costs.tensors import FREE, SOFTMAX, Tensor, counted
+from layerscope_protocol.costs.tensors import FREE, SOFTMAX, Tensor, counted, dtype_named
 from layerscope_server.errors import InputError
 from layerscope_server.importers.conversion import ProfileText
 from layerscope_server.importers.logs import BETWEEN
@@ -31,8 +31,6 @@ _STAMP = re.compile(r"^\[[\d/:-]+\] \[I\]")
 _COPY = re.compile(r"Reformatting CopyNode for (?:Input|Output) Tensor \d+ to ")
 _OPERATOR = re.compile(r"(?:.*/)?(?:node_of_)?([A-Z][A-Za-z]+(?:[23]D|V\d)?)(?:_+\d+)?")
 _HEAVY = re.compile(r"Conv|Gemm|MatMul")
-_TYPES = {"fp32": "float32", "float": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
-_TYPES |= {"fp8": "float8", "fp4": "float4"}
 _TYPE = re.compile(r"\b(?:fp\d+|bf16|bfloat16|float|half|u?int\d+|bool)\b")
 _WORK = {"H2d": "copy to the device", "D2h": "copy from the device"}
 
@@ -195,7 +193,7 @@ def _tensor(described: dict[str, Any]) -> Tensor:
 
 
 def _dtype(text: object) -> str:
-    return _TYPES.get(found[0], found[0]) if (found := _TYPE.search(str(text).lower())) else ""
+    return dtype_named(found[0]) if (found := _TYPE.search(str(text).lower())) else ""
 
 
 def _cost(layer: dict[str, Any], op: str, read: list[Tensor], written: list[Tensor]) -> Cost:

@@ -16,7 +16,7 @@ from layerscope_server.query.averages import MeanNetwork
 from layerscope_server.query.cost_tables import CostTable, Runs, depends_on_inputs
 from layerscope_server.query.database import Database
 from layerscope_server.query.definitions import DeclaredLayer
-from layerscope_server.query.durations import Array
+from layerscope_server.query.durations import Array, rows_by
 from layerscope_server.query.measurements import Cohort, MeasuredNetwork, Measurements, Member
 from layerscope_server.query.views import EXECUTION, INFERENCE
 from layerscope_server.store.snapshot import Snapshot
@@ -128,7 +128,7 @@ def add_costs(database: Database, measured: Measurements, *, of_layers: bool) ->
             costing(r).add(_mean_runs(means))
     groups = len(texts) * max(len(each.definitions.layers) for each in members)
     for found in database.batches(f"{_LIKE_RUNS} ORDER BY r" if groups <= _MOST_GROUPS else _RUNS, _BATCH):
-        for r, rows in _rows_by(found["r"]).items():
+        for r, rows in rows_by(found["r"]).items():
             costing(r).add({name: column[rows] for name, column in found.items()})
 
 
@@ -151,12 +151,6 @@ def _mean_runs(means: MeanNetwork) -> dict[str, Array]:
     return {name: np.array(column) for name, column in found.items()}
 
 
-def _rows_by(values: Array) -> dict[int, Array]:
-    order = np.argsort(values, kind="stable")
-    starts = np.flatnonzero(values[order][1:] != values[order][:-1]) + 1
-    return {int(values[rows[0]]): rows for rows in np.split(order, starts) if len(rows)}
-
-
 class _Costing:
     """Gives the runs of one recording to their networks."""
 
@@ -175,7 +169,7 @@ class _Costing:
     def add(self, found: dict[str, Array]) -> None:
         ids, at = np.unique(found["layer"], return_inverse=True)
         owners, places, common = np.array([self._places.get(id_, (-1, 0, 0)) for id_ in ids.tolist()], np.int64)[at].T
-        for own, rows in _rows_by(owners).items():
+        for own, rows in rows_by(owners).items():
             if network := self._networks.get(own):
                 runs = self._runs(own, places[rows], common[rows], {name: x[rows] for name, x in found.items()})
                 network.runs.append(runs.merged())

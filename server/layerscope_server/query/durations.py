@@ -30,6 +30,13 @@ def edges_of(bucket: int) -> tuple[int, int]:
     return shortest, shortest + (1 << dropped) - 1
 
 
+def rows_by(values: Array) -> dict[int, Array]:
+    """The places of each value, in order."""
+    order = np.argsort(values, kind="stable")
+    starts = np.flatnonzero(values[order][1:] != values[order][:-1]) + 1
+    return {int(values[rows[0]]): rows for rows in np.split(order, starts) if len(rows)}
+
+
 def rank_of(percent: int, count: int) -> int:
     """From 1. Every percentile in layerscope is the duration of this nearest rank."""
     return max(-(-percent * count // 100), 1)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layerscope_server.query.durations import Array
+from layerscope_server.query.durations import Array, rows_by
 from layerscope_server.query.measurements import Measurements, Member
 from layerscope_server.query.measuring import selected_frames
 from layerscope_server.query.selection import Selection
@@ -45,8 +45,7 @@ def selected_inferences(
     works = read_work(sources, keys, usage=True)
     for member, work, selected in zip(members, works, selected_frames(selection.of(*sources)), strict=True):
         places = np.flatnonzero(selected & work.is_inference)
-        places = places[np.lexsort((work.starts[places], work.networks[places]))]
-        networks, firsts = np.unique(work.networks[places], return_index=True)
-        for own, part in zip(networks.tolist(), np.split(places, firsts[1:]), strict=False):
+        places = places[np.argsort(work.starts[places], kind="stable")]
+        for own, rows in rows_by(work.networks[places]).items():
             if own in member.ids.networks:
-                yield member.ids.networks[own].id, Selected(member, work, part)
+                yield member.ids.networks[own].id, Selected(member, work, places[rows])

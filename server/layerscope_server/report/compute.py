@@ -8,6 +8,7 @@ from layerscope_protocol.attributes import Key, Phase
 from layerscope_protocol.labels import ARMNN_INFO, NODES_AWAITED, OWN_WORK, READING_OPERATORS, WITH_OPERATORS
 from layerscope_server.query import averages, caveats
 from layerscope_server.query.caveats import Loss
+from layerscope_server.query.conditions import Condition
 from layerscope_server.query.durations import Times
 from layerscope_server.query.grouping import BY_LAYER, Grouping
 from layerscope_server.query.measurements import Cohort, Measurements, Member
@@ -26,6 +27,7 @@ from layerscope_server.store.snapshot import Snapshot
 from layerscope_server.text import duration, each_once, plural
 
 _MOST_WITH_LAYERS = 20
+_DECODING = Condition(Key.PHASE, "=", Phase.DECODE)
 _NO_SAMPLES = Samples(0, 0, None, None, None, 0)
 
 
@@ -45,7 +47,7 @@ def build_report(
     with_costs = exact if costs is None else costs
 
     def measured(narrowed: Selection) -> Measurements:
-        is_decoding = any(str(each) == f"{Key.PHASE}={Phase.DECODE}" for each in narrowed.where)
+        is_decoding = _DECODING in narrowed.where
         return measure(narrowed, grouping, exact=exact, costs=with_costs or (exact and is_decoding), progress=progress)
 
     whole = measured(selection)
