@@ -56,7 +56,7 @@ struct layerscope_thread {
     unsigned depth;
     struct {
         _Atomic uint64_t id; /* 0 once another thread has ended it. */
-        uint64_t root;
+        _Atomic uint64_t root;
     } open[MOST_OPEN];
     const Name *recent_names[RECENT_NAMES]; /* By the address of their text, which spares hashing it. */
     Records queue;

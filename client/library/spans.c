@@ -13,7 +13,9 @@ enum { GUID_BLOCK = 1024 * GUID_STRIDE, CREDIT = 256 };
 /* The last eighth of the queue lets the inferences under way finish. */
 enum { NEARLY_FULL = QUEUE_RECORDS / 8 * 7 };
 
-#ifdef __GLIBC__ /* It spares a span two calls. glibc keeps room for it, even in a library that is loaded late. */
+/* It spares a span two calls, and glibc keeps a little room for it in libraries that are loaded late. A plugin that has
+ * these sources would need such room for all its own variables too, so this is only for builds in layerscope's tree. */
+#if defined(__GLIBC__) && __has_include("layerscope-config.cmake")
 __attribute__((tls_model("initial-exec")))
 #endif
 static _Thread_local Thread *own_threads;
@@ -127,7 +129,7 @@ static inline layerscope_span innermost(Thread *thread)
     for (; thread->depth; thread->depth--) {
         uint64_t id = PEEK(thread->open[thread->depth - 1].id);
         if (id)
-            return (layerscope_span){thread, id, thread->open[thread->depth - 1].root};
+            return (layerscope_span){thread, id, PEEK(thread->open[thread->depth - 1].root)};
     }
     return (layerscope_span){thread, 0, 0};
 }
@@ -135,6 +137,16 @@ static inline layerscope_span innermost(Thread *thread)
 static inline bool is_kept(layerscope_span span)
 {
     return span.root > DROPPED && span.root != PEEK(span.thread->spoiled);
+}
+
+/* A worker may be the one to lose a span, so each thread that has a part in the inference is told. */
+static __attribute__((cold)) void spoil(layerscope_span span)
+{
+    span.thread->spoiled = span.root;
+    for (Thread *thread = span.thread->client->threads; thread; thread = thread->next)
+        for (unsigned depth = 0; depth < MOST_OPEN; depth++)
+            if (PEEK(thread->open[depth].root) == span.root)
+                thread->spoiled = span.root;
 }
 
 static inline void note_crossing(Client *client)
@@ -162,11 +174,11 @@ static inline __attribute__((always_inline)) layerscope_span begin(Thread *threa
     } else {
         count(&thread->dropped);
         if (is_inside && is_wanted)
-            parent.thread->spoiled = parent.root;
+            spoil(parent);
     }
     if (thread->depth < MOST_OPEN) {
         POKE(thread->open[thread->depth].id, span.id);
-        thread->open[thread->depth++].root = span.root;
+        POKE(thread->open[thread->depth++].root, span.root);
     }
     return span;
 }
@@ -267,7 +279,7 @@ static void set(layerscope_span span, const char *key, char letter, const void *
     bool has_room = take_room(thread, pieces, QUEUE_RECORDS);
     /* Without its attribute, the span would be counted as other work than it did. */
     if (!has_room || !ls_push_attribute(&thread->queue, span.id, span.root, letter, text, size)) {
-        span.thread->spoiled = span.root;
+        spoil(span);
         thread->credit += has_room ? pieces - (thread->queue.pushed - before) : 0;
     }
     publish(&thread->queue);

@@ -67,6 +67,13 @@ assert "liblayerscope" in open("/proc/self/maps").read()
     assert Recording((tmp_path / "run.bin").read_bytes()).typed("network")[0].name == "plugin"
 
 
+def test_a_plugin_with_the_sources_and_its_own_thread_locals_can_be_loaded(tmp_path):
+    """It is also the manual's command for C++."""
+    (tmp_path / "plugin.cpp").write_text("thread_local char scratch[1 << 16];")
+    call("gcc", "-shared", "-fPIC", "plugin.cpp", *sdk("--sources"), "-lstdc++", "-o", "plugin.so", cwd=tmp_path)
+    call(sys.executable, "-c", "import ctypes; ctypes.CDLL('./plugin.so').layerscope_close(None)", cwd=tmp_path)
+
+
 @pytest.mark.parametrize(("language", "compiler"), [("c", "cc"), ("cpp", "c++")])
 def test_the_manual_s_examples(language, compiler, tmp_path):
     example = re.search(f"```{language}\n(.*?)```", (ROOT / "docs/c.md").read_text(), re.DOTALL)[1]
