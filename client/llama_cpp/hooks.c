@@ -4,7 +4,7 @@
 #define HOOK __attribute__((visibility("default")))
 #define TARGET() find_target(__func__, __builtin_return_address(0))
 
-enum { USUAL_PERIOD = 32, MOST_SCHEDULERS = 256, MOST_SEQUENCES = 1024, FAILED = -1 };
+enum { USUAL_PERIOD = 32, MOST_SCHEDULERS = 256, FAILED = -1 };
 
 pthread_mutex_t preload_lock = PTHREAD_MUTEX_INITIALIZER;
 static layerscope_client *client;
@@ -17,13 +17,6 @@ static struct {
     Observer own;
 } observers[MOST_SCHEDULERS];
 static bool has_lost_observer;
-
-typedef enum { NO_PHASE, ENCODE, PREFILL, DECODE } Phase;
-
-typedef struct {
-    Phase phase;
-    int64_t tokens, sequences, context; /* The tokens are those of all sequences. An unknown context is -1. */
-} Work;
 
 typedef struct {
     Model *model;
@@ -58,7 +51,13 @@ static bool is_recording(Target target)
 
 static void declare(Model *model, bool is_bare)
 {
-    model->network = layerscope_network_new(client, model->name);
+    /* Such as those of `llama-bench -t 1,2`, which would look alike in a report. */
+    const Model *namesake = model->next;
+    while (namesake && (namesake->threads == model->threads || strcmp(namesake->name, model->name)))
+        namesake = namesake->next;
+    char name[sizeof model->name + 32];
+    sprintf(name, namesake ? "%s, threads: %d" : "%s", model->name, model->threads);
+    model->network = layerscope_network_new(client, name);
     char version[64] = "";
     if (api.ggml_version)
         snprintf(version, sizeof version, "ggml %s", api.ggml_version());
@@ -120,6 +119,8 @@ static void describe(layerscope_span span, Work work)
         layerscope_set_float(span, "tokens", (double)work.tokens / (double)work.sequences);
     else if (work.tokens)
         layerscope_set_int(span, "tokens", work.tokens / work.sequences);
+    if (work.request)
+        layerscope_set_int(span, "request", work.request);
     if (work.context >= 0) {
         layerscope_set_int(span, "context", work.context);
         layerscope_set_int(span, "batch", work.sequences);
@@ -151,43 +152,11 @@ static void begin_evaluation(Model *model, Work work)
     current.span = layerscope_inference_begin(model ? model->network : NULL);
 }
 
-/* A context's sequences are at different positions, so the furthest stands for all. */
-static Work work_of(void *context, const Batch *batch, bool is_encoding)
+/* Of what the figures of generation cannot show. */
+static void note_once(Model *model, _Atomic bool *has_noted, const char *text)
 {
-    static _Thread_local struct {
-        void *context;
-        int32_t sequence;
-        int64_t end;
-    } last;
-    void *cache = api.llama_get_memory(context);
-    Work work = {is_encoding ? ENCODE : NO_PHASE, api.knows_batch && batch->count > 0 ? batch->count : 0, 0, -1};
-    bool seen[MOST_SEQUENCES] = {0};
-    int32_t sequence = 0;
-    for (int32_t at = 0; at < work.tokens; at++) {
-        sequence = batch->sequences && batch->sequences[at] ? batch->sequences[at][0] : 0;
-        if (sequence < 0 || sequence >= MOST_SEQUENCES || seen[sequence])
-            continue;
-        seen[sequence] = true;
-        work.sequences++;
-        if (cache && !is_encoding) {
-            /* Without positions, llama.cpp asks the cache likewise. It aborts for a sequence that the cache lacks. */
-            int64_t held = batch->positions ? batch->positions[at] : -1;
-            if (!batch->positions && !sequence)
-                held = api.llama_memory_seq_pos_max(cache, 0) + 1;
-            work.context = held > work.context ? held : work.context;
-        }
-    }
-    work.sequences += !work.sequences;
-    if (cache && !is_encoding && work.tokens) {
-        /* A cached prompt has its last token evaluated again, which starts a request. */
-        bool went_back = last.context == context && last.sequence == sequence && work.context < last.end;
-        bool is_step = work.tokens == work.sequences && work.context && !(went_back && work.sequences == 1);
-        work.phase = is_step ? DECODE : PREFILL;
-        last.context = work.sequences == 1 ? context : NULL;
-        last.sequence = sequence;
-        last.end = work.context + work.tokens;
-    }
-    return work;
+    if (!atomic_exchange(has_noted, true))
+        layerscope_network_note(model->network, text);
 }
 
 static int32_t evaluate(Target target, void *context, const Batch *batch, bool is_encoding)
@@ -196,12 +165,21 @@ static int32_t evaluate(Target target, void *context, const Batch *batch, bool i
     if (!context || !is_recording(target))
         return real ? real(context, *batch) : FAILED;
     Model *model = model_of(context);
-    Work work = work_of(context, batch, is_encoding);
-    if (model && work.sequences > 1 && work.phase >= PREFILL && !atomic_exchange(&model->has_mixed, true))
-        layerscope_network_note(model->network, "Some evaluations served several sequences at once. Those count as one "
-                                                "request, so the times to a first token are rough.");
+    History *history = history_of(context);
+    Work work = work_of(history, context, batch, is_encoding);
+    if (model && work.is_mixed)
+        note_once(model, &model->has_mixed,
+                  "It served several sequences at once, whose requests cannot be told apart. So tokens a second are of "
+                  "all together, and the counts and the times to a first token are rough.");
+    if (model && work.phase == DECODE && work.tokens > work.sequences)
+        note_once(model, &model->has_drafts,
+                  "Some steps checked a draft of several tokens, as in speculative decoding. Each counts as one token, "
+                  "so more were generated, and faster, than is shown.");
     begin_evaluation(model, work);
-    return end_evaluation(real(context, *batch));
+    int32_t status = end_evaluation(real(context, *batch));
+    if (!status) /* A server tries a batch again if the cache has no room. */
+        remember(history, batch, work);
+    return status;
 }
 
 HOOK int32_t llama_decode(void *context, Batch batch) { return evaluate(TARGET(), context, &batch, false); }
@@ -283,7 +261,8 @@ HOOK int ggml_backend_sched_graph_compute_async(void *scheduler, void *graph)
     int64_t tokens = tokens_in(graph);
     if (!tokens)
         return real(scheduler, graph);
-    begin_evaluation(model_of(NULL), (Work){tokens > 1 ? PREFILL : DECODE, tokens, 1, -1});
+    begin_evaluation(model_of(NULL),
+                     (Work){.phase = tokens > 1 ? PREFILL : DECODE, .tokens = tokens, .sequences = 1, .context = -1});
     current.is_bare = true;
     return end_evaluation(compute(scheduler, graph));
 }

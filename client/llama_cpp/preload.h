@@ -29,7 +29,8 @@ typedef struct {
     int32_t count;
     void *tokens, *embeddings;
     int32_t *positions, *sequence_counts, **sequences;
-    void *outputs, *spare[9];
+    int8_t *outputs;
+    void *spare[9];
 } Batch;
 
 typedef bool (*Callback)(Tensor *node, bool is_asking, void *data);
@@ -82,6 +83,26 @@ typedef struct {
 
 Target find_target(const char *name, void *caller);
 
+/* requests.c */
+
+typedef enum { NO_PHASE, ENCODE, PREFILL, DECODE } Phase;
+
+typedef struct {
+    Phase phase;
+    int64_t tokens, sequences, context; /* The tokens are those of all sequences. An unknown context is -1. */
+    int64_t request;                    /* From 1, or 0 if there is none. */
+    int32_t sequence, outputs;          /* The only one, and how many tokens' results are wanted. Either may be -1. */
+    bool is_mixed;                      /* Other sequences are under way too. */
+} Work;
+
+typedef struct History History;
+
+History *history_of(void *context);
+Work work_of(const History *history, void *context, const Batch *batch, bool is_encoding);
+
+/* Once the batch has been evaluated. */
+void remember(History *history, const Batch *batch, Work work);
+
 /* nodes.c */
 
 enum { PHASES = 4, SIZES = 32, NODE_BUCKETS = 4096 };
@@ -93,7 +114,7 @@ typedef struct Model {
     uint64_t parameters;
     int threads;
     layerscope_network *network;
-    _Atomic bool has_run, has_mixed;
+    _Atomic bool has_run, has_mixed, has_drafts;
     _Atomic unsigned evaluations[PHASES][SIZES];
     struct Node *nodes[NODE_BUCKETS]; /* Under `preload_lock`. */
 } Model;

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shutil
-import socket
 import subprocess
 import sys
 import urllib.request
@@ -15,10 +14,12 @@ from layerscope import auto
 from layerscope.auto import auto_environment
 from layerscope_server.api import Views
 from tests import program, reports
-from tests.native.building import LLAMA_CPP, call, make_model
+from tests.client.recording import Recording
+from tests.native.building import HERE, LLAMA_CPP, call, make_model
 
 PROMPT = "The quick brown fox jumps over the lazy dog"
 EMBEDDING, FEED_FORWARD = 64, 128
+WITH_LLAMA = [f"-I{LLAMA_CPP}/include", f"-L{LLAMA_CPP}/lib", f"-Wl,-rpath,{LLAMA_CPP}/lib", "-lllama"]
 
 
 @pytest.fixture(scope="session")
@@ -70,6 +71,12 @@ def test_llama_bench(model, tmp_path):
     assert all(layer["flops"] is not None for layer in layers.values())
 
 
+def test_each_further_thread_count_is_in_its_network_s_name(model, tmp_path):
+    call(*llama("bench", model, "-t", "2", "-p", "0", "-n", "1", "-r", "1"), env=preloading(tmp_path / "run.bin"))
+    first, second = Recording((tmp_path / "run.bin").read_bytes()).typed("network")
+    assert second.name == f"{first.name}, threads: 2"
+
+
 @pytest.mark.parametrize("every", ["", "1"])
 def test_the_text_is_the_same(model, tmp_path, every):
     """Not by llama-completion, whose last output may be lost as it exits."""
@@ -103,10 +110,7 @@ def test_diff_compares_every_evaluation_and_says_how_many_have_nodes(model, tmp_
 
 
 def test_llama_server(model, tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = llama("server", model, "--host", "127.0.0.1", "--port", str(port), "-np", "2", "--no-warmup")
+    command = llama("server", model, "--host", "127.0.0.1", "--port", "0", "-np", "2", "--no-warmup")
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def complete(prompt, count):
@@ -117,7 +121,7 @@ def test_llama_server(model, tmp_path):
     env = os.environ | preloading(tmp_path / "run.bin")
     with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True) as server:
         try:
-            assert any("listening on" in line for line in server.stderr)
+            port = next(found[1] for line in server.stderr if (found := re.search(r"listening on .*:(\d+)", line)))
             answers = [complete(PROMPT, 10), complete(PROMPT, 10), complete("Another", 5)]
             complete([[300, 301, 302], [310, 311, 312]], 8)
         finally:
@@ -133,6 +137,44 @@ def test_llama_server(model, tmp_path):
     report = reports.of(tmp_path / "run.bin")
     assert report["networks"][0]["generation"]["generated_tokens"] == 10 + 10 + 5 + 2 * 8
     assert any("several sequences" in note for note in report["notes"])
+
+
+def batches(model, folder, steps):
+    """The evaluations' phases and requests, and the report."""
+    if not (driver := model.with_name("batches")).exists():
+        call("cc", HERE / "batches.c", "-o", driver, "-pthread", *WITH_LLAMA)
+    call(driver, model, *steps, env=preloading(folder / "run.bin", LAYERSCOPE_NODES_EVERY="0"))
+    return evaluations(folder / "run.bin", "phase", "request"), reports.of(folder / "run.bin")
+
+
+def test_requests_that_share_a_cache_are_told_apart(model, tmp_path):
+    requests = [  # Each is its prompt, and then its steps.
+        ("l0,0,3", ""),  # It asks for one token,
+        ("l0,3,5", "l0,8,1"),  # and the next one adds to its prompt.
+        ("l1,0,2", "l1,2,1"),
+        ("l0,7,1", "l0,8,1"),  # Its prompt is cached, in the other sequence.
+        ("wait l0,9,1", "l0,10,1"),  # It carries on from there.
+        ("n0,11,4 l0,15,1", "l0,16,1"),  # Its prompt's last chunk is one token.
+        ("u0,17,4", ""),  # A chat's opening,
+        ("wait u0,21,4 u0,25,2", "u0,27,1"),  # and what a person then types.
+    ]
+    found, report = batches(model, tmp_path, " ".join(map(" ".join, requests)).split())
+    assert found == [
+        (phase, str(number))
+        for number, request in enumerate(requests, 1)
+        for phase, steps in zip(("prefill", "decode"), request, strict=True)
+        for _ in steps.replace("wait", "").split()
+    ]
+    generation = report["networks"][0]["generation"]
+    assert [generation[key] for key in ("requests", "prompt_tokens", "generated_tokens")] == [6, 20, 12]
+    assert generation["total_ns"] < 1000e9  # One wait.
+    assert len(report["notes"]) == 1
+
+
+def test_drafts_and_sequences_that_take_turns_are_noted(model, tmp_path):
+    found, report = batches(model, tmp_path, ["l0,0,3", "a0,3,5", "l0,5,1", "a0,6,5", "l1,0,2", "l0,11,1"])
+    assert found[:4] == [("prefill", "1"), *[("decode", "1")] * 3]
+    assert ["checked a draft" in report["notes"][1], "several sequences" in report["notes"][2]] == [True, True]
 
 
 def test_the_program_s_own_callback_still_sees_what_it_asks_for(model, tmp_path):
@@ -158,8 +200,7 @@ def test_a_library_that_was_opened_privately(model, tmp_path):
             llama_token tokens[] = {300, 301, 302};
             return decode(context, llama_batch_get_one(tokens, 3)) || decode(context, llama_batch_get_one(tokens, 1));
         }""")  # noqa: E501
-    libraries = [f"-L{LLAMA_CPP}/lib", f"-Wl,-rpath,{LLAMA_CPP}/lib", "-lllama"]
-    call("cc", "-shared", "-fPIC", f"-I{LLAMA_CPP}/include", "binding.c", "-o", "binding.so", *libraries, cwd=tmp_path)
+    call("cc", "-shared", "-fPIC", "binding.c", "-o", "binding.so", *WITH_LLAMA, cwd=tmp_path)
     script = f"import ctypes; assert not ctypes.CDLL('./binding.so').generate({bytes(model)!r})"
     call(sys.executable, "-c", script, env=preloading(tmp_path / "run.bin"), cwd=tmp_path)
     assert evaluations(tmp_path / "run.bin", "phase", "tokens", "context") == [
