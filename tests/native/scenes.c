@@ -1,5 +1,7 @@
 /* Uses the C library as applications do. Usage: scenes SCENE. It prints its counts of spans. */
 #define _GNU_SOURCE
+#define _FILE_OFFSET_BITS 64
+#define _TIME_BITS 64
 #include <inttypes.h>
 #include <layerscope.h>
 #include <locale.h>
@@ -10,7 +12,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
 #define CHECK(condition) ((condition) ? (void)0 : (fprintf(stderr, "failed: %s\n", #condition), _exit(1)))
@@ -19,7 +23,35 @@ static layerscope_client *client;
 static layerscope_network *network;
 static layerscope_layer *conv, *relu;
 static layerscope_counter *frames;
-static atomic_bool stopping;
+static atomic_bool stopping, is_hasty;
+static _Atomic int64_t closing_from = INT64_MAX;
+
+#define SECOND INT64_C(1000000000)
+#ifdef SYS_clock_gettime64
+#undef SYS_clock_gettime
+#define SYS_clock_gettime SYS_clock_gettime64
+#endif
+
+/* The 5 s for closing are too few on a busy machine, so here they last 100. With HASTY set, they last 1.2. */
+int clock_gettime(clockid_t clock, struct timespec *time)
+{
+    int status = (int)syscall(SYS_clock_gettime, clock, time);
+    int64_t from = atomic_load_explicit(&closing_from, memory_order_relaxed);
+    int64_t since = time->tv_sec * SECOND + time->tv_nsec - from;
+    if (clock == CLOCK_MONOTONIC && since > 0) {
+        from += is_hasty ? since * 25 : since / 25;
+        *time = (struct timespec){.tv_sec = from / SECOND, .tv_nsec = (long)(from % SECOND)};
+    }
+    return status;
+}
+
+/* The clock changes its pace a second later, so that no thread sees it go back. */
+static void expect_closing(void)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    atomic_compare_exchange_strong(&closing_from, &(int64_t){INT64_MAX}, (time.tv_sec + 1) * SECOND + time.tv_nsec);
+}
 
 static void infer(int count)
 {
@@ -127,23 +159,43 @@ static void threads(void)
     }
 }
 
+static pthread_mutex_t working = PTHREAD_MUTEX_INITIALIZER;
+
 static void *keep_working(void *unused)
 {
     while (!stopping) {
+        pthread_mutex_lock(&working);
         infer(1);
         layerscope_network_note(network, NULL); /* It takes the lock. */
+        pthread_mutex_unlock(&working);
         usleep(100);
     }
     return unused;
+}
+
+/* AddressSanitizer's own locks do not survive `fork`, so under it the other threads have to be at rest. */
+static pid_t fork_safely(void)
+{
+#ifdef __SANITIZE_ADDRESS__
+    pthread_mutex_lock(&working);
+    CHECK(layerscope_flush(client, 60));
+    pid_t child = fork();
+    pthread_mutex_unlock(&working);
+    return child;
+#else
+    return fork();
+#endif
 }
 
 static void forks(void)
 {
     pthread_t busy;
     CHECK(!pthread_create(&busy, NULL, keep_working, NULL));
+    while (!layerscope_stats(client).recorded)
+        usleep(100);
     for (int round = 0; round < 4; round++) {
         layerscope_span outer = layerscope_span_begin(client, "forking");
-        if (!fork()) {
+        if (!fork_safely()) {
             infer(round);
             layerscope_end(outer);
             exit(0);
@@ -179,6 +231,7 @@ static void too_late(void)
     pthread_t busy;
     CHECK(!pthread_create(&busy, NULL, keep_working, NULL));
     layerscope_span open = layerscope_inference_begin(network);
+    expect_closing();
     in_threads(2, close_it, NULL);
     layerscope_set_int(open, "late", 1);
     layerscope_end(open);
@@ -213,9 +266,18 @@ static void signals(void)
     sigprocmask(SIG_BLOCK, &wanted, NULL);
     CHECK(layerscope_flush(client, 60));
     kill(getpid(), SIGUSR1);
-    usleep(50000);
+    CHECK(layerscope_flush(client, 60));
     CHECK(sigwaitinfo(&wanted, NULL) == SIGUSR1);
     execlp("ls", "ls", "-l", "/proc/self/fd", (char *)NULL);
+}
+
+static void *fill_for(void *parent)
+{
+    layerscope_span run = layerscope_layer_begin_in(relu, *(layerscope_span *)parent);
+    while (!layerscope_stats(client).dropped)
+        layerscope_end(layerscope_layer_begin(conv));
+    layerscope_end(run);
+    return NULL;
 }
 
 /* Each line is a letter and a number, and is answered with the counts. */
@@ -232,6 +294,8 @@ static void obeys(void)
             open = count ? layerscope_inference_begin(network) : layerscope_span_begin(client, "outer");
         for (; letter == 'l' && count; count--)
             layerscope_end(layerscope_layer_begin(conv));
+        if (letter == 'w')
+            in_threads(count, fill_for, &open);
         if (letter == 'e')
             layerscope_end(open);
     }
@@ -245,6 +309,8 @@ int main(int count, char **arguments)
     } scenes[] = {{"everything", everything}, {"threads", threads}, {"forks", forks},     {"exits", exits},
                   {"too_late", too_late},     {"limits", limits},   {"signals", signals}, {"obeys", obeys}};
     CHECK(count == 2);
+    is_hasty = getenv("HASTY");
+    atexit(expect_closing);
     client = layerscope_connect(NULL);
     network = layerscope_network_new(client, "detector");
     conv = layerscope_layer_new(network, "conv", "Conv2d", "cpu");
@@ -253,6 +319,7 @@ int main(int count, char **arguments)
     for (size_t at = 0; at < sizeof scenes / sizeof *scenes; at++)
         if (!strcmp(scenes[at].name, arguments[1]))
             scenes[at].play();
+    expect_closing();
     layerscope_close(client);
     print_counts();
 }

@@ -42,9 +42,9 @@ def play(build, scene, address, **environment):
 class Obeying:
     """The scene that does as it is told."""
 
-    def __init__(self, build, address):
+    def __init__(self, build, address, **environment):
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        env = os.environ | {"LAYERSCOPE_ADDRESS": address}
+        env = os.environ | {"LAYERSCOPE_ADDRESS": address, **environment}
         self.process = subprocess.Popen([*build, "obeys"], env=env, text=True, **pipes)
 
     def do(self, *lines):
@@ -209,8 +209,8 @@ def test_a_break_starts_a_new_stream(each_build, tmp_path):
         first = collector.accept()
         first.confirms = False
         app.do("b 0", "i 2", "b 1", "l 1")
-        while not first.heartbeats and len(Recording(bytes(first.data)).spans) < 7:
-            first.read()
+        while len(Recording(bytes(first.data)).spans) < 7:
+            assert first.read()
         first.reset()
         second = collector.accept()
         app.do("l 1", "e 0", "i 3")
@@ -223,9 +223,10 @@ def test_a_break_starts_a_new_stream(each_build, tmp_path):
     assert {key: count for key, count in report["loss"].items() if count} == {"dropped": 3}
 
 
-def test_an_inference_that_fills_the_queue_is_incomplete(scenes, tmp_path):
+@pytest.mark.parametrize("filling", ["l 260000", "w 1"], ids=["itself", "by a worker"])
+def test_an_inference_that_fills_the_queue_is_incomplete(scenes, tmp_path, filling):
     with Collector() as collector, Obeying(scenes, collector.address) as app:
-        app.do("b 1", "l 260000", "e 0")
+        app.do("b 1", filling, "e 0")
         counts = app.finish(collector.accept())
         (path := tmp_path / "run.bin").write_bytes(app.data)
     loss = reports.of(path)["loss"]
@@ -258,7 +259,7 @@ def test_a_link_that_does_not_allow_compact_packets_gets_none(scenes):
         peer = collector.accept(compact=False)
         app.do("i 2")
         while not peer.heartbeats:
-            peer.read()
+            assert peer.read()
         assert app.finish(peer) == (6, 6, 0, 0)
     assert peer.ended
     assert PacketType.SPANS not in kinds(app.data)
@@ -280,7 +281,7 @@ def test_the_collector_s_commands(scenes):
 
 
 def test_neither_nonsense_nor_broken_pipes_harm_the_host(scenes):
-    with Collector() as collector, Obeying(scenes, collector.listen()) as app:
+    with Collector() as collector, Obeying(scenes, collector.listen(), HASTY="1") as app:
         app.process.stderr.close()
         for nonsense in b"HTTP/1.1 400 Bad Request\r\n\r\n", b"\0\0\1\0\xff\xff\xff\xff":
             peer = collector.accept(ack=False)
