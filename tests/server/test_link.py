@@ -96,6 +96,15 @@ async def test_a_half_open_connection_is_noticed(autojump_clock, introduce, capl
     assert "disconnected after 181 B: silent for 10 s" in caplog.text
 
 
+async def test_a_pause_of_the_collector_is_not_the_senders_silence(autojump_clock, introduce):
+    peer = await introduce()
+    autojump_clock.jump(2 * link.SILENCE_SECONDS)
+    await trio.sleep(0.1)
+    await peer.send(DATA[CUTS[0] : CUTS[5]] + encode(link.LinkHeartbeat()))
+    assert (peer.closed, peer.heard(LinkConfirm)[-1].offset) == (False, CUTS[5])
+    await peer.leave()
+
+
 async def test_a_new_connection_displaces_the_old_one(autojump_clock, introduce, store):
     old = await introduce()
     await old.send(DATA[CUTS[0] : CUTS[5]])

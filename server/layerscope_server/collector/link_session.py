@@ -10,6 +10,8 @@ from layerscope_server.store.appender import Appender
 
 _CONFIRM_BYTES = 1 << 20
 _CONFIRM_PAUSE_SECONDS = 0.01
+_LAST_WAIT_SECONDS = 1
+"""Is waited out by itself. So after a pause of this process, what came meanwhile is read before any verdict."""
 _MAX_NOTES = 10
 _MAX_NOTE_LENGTH = 500
 
@@ -64,5 +66,8 @@ class LinkSession:
         return self._end.send(link.LinkConfirm(self._confirmed))
 
     async def wait_for_silence(self) -> None:
-        while (left := self._socket.heard_at + link.SILENCE_SECONDS - trio.current_time()) > 0:
-            await trio.sleep(left)
+        heard_at = None
+        while heard_at != self._socket.heard_at:
+            heard_at = self._socket.heard_at
+            await trio.sleep_until(heard_at + link.SILENCE_SECONDS - _LAST_WAIT_SECONDS)
+            await trio.sleep(_LAST_WAIT_SECONDS)
