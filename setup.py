@@ -3,6 +3,7 @@
 import shutil
 import sys
 from pathlib import Path
+from typing import Any
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
@@ -17,7 +18,7 @@ SDK_FILES = {
 }
 
 
-def compiled(name: str, *patterns: str, **options: list[str]) -> Extension:
+def compiled(name: str, *patterns: str, **options: Any) -> Extension:
     """What is made of these C files, with the headers beside them."""
     sources = sorted(path for pattern in patterns for path in Path().glob(pattern))
     headers = sorted({header for source in sources for header in source.parent.glob("*.h")})
@@ -30,6 +31,7 @@ def library(name: str, *patterns: str, flags: list[str]) -> Extension:
         f"{SDK}.lib.{name}",
         *(*patterns, "client/library/*.c", "client/core/*.c"),
         extra_compile_args=["-std=gnu11", "-pthread", "-fvisibility=hidden", "-fno-semantic-interposition", *flags],
+        define_macros=[("LS_OWN_LIBRARY", None)],
         extra_link_args=["-pthread", "-ldl", f"-Wl,-z,nodelete,-soname,{name}.so"],
     )
 

@@ -14,8 +14,8 @@ enum { GUID_BLOCK = 1024 * GUID_STRIDE, CREDIT = 256 };
 enum { NEARLY_FULL = QUEUE_RECORDS / 8 * 7 };
 
 /* It spares a span two calls, and glibc keeps a little room for it in libraries that are loaded late. A plugin that has
- * these sources would need such room for all its own variables too, so this is only for builds in layerscope's tree. */
-#if defined(__GLIBC__) && __has_include("layerscope-config.cmake")
+ * these sources would need such room for all its own variables too, so only the shared libraries ask for it. */
+#if defined(__GLIBC__) && defined(LS_OWN_LIBRARY)
 __attribute__((tls_model("initial-exec")))
 #endif
 static _Thread_local Thread *own_threads;
