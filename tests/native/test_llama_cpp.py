@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -69,6 +70,12 @@ def test_llama_bench(model, tmp_path):
     assert (in_blas["backend"], in_blas["flops"]) == ("BLAS", 2 * 64 * 2 * size)
     assert layers["blk.0.attn_norm"]["op"] == "RMS_NORM+MUL"
     assert all(layer["flops"] is not None for layer in layers.values())
+
+
+def test_one_run_after_another_is_not_taken_for_a_services_workers(model):
+    command = shlex.join(map(str, llama("bench", model, "-p", "0", "-n", "2", "-r", "1")))
+    done = record("--", "sh", "-c", f"{command}; {command}")
+    assert (done.stdout + done.stderr).count("tokens a second") == 2
 
 
 def test_each_further_thread_count_is_in_its_network_s_name(model, tmp_path):

@@ -27,7 +27,8 @@ class _Process(NamedTuple):
         snapshot, networks = member.extent.snapshot, member.ids.networks.values()
         ids, names = frozenset(each.id for each in networks), frozenset(each.name for each in networks)
         period = member.period if member.inferences else None
-        return cls(snapshot.manifest.process, snapshot.has_key(Key.REQUEST), ids, names, period)
+        serves = snapshot.has_key(Key.REQUEST) and bool(member.definitions.span_names)  # llama.cpp's have no spans.
+        return cls(snapshot.manifest.process, serves, ids, names, period)
 
     def works_with(self, other: "_Process") -> bool:
         """A server's workers may take turns, or replace one another. Any others have to be at work together."""
