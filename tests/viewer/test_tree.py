@@ -118,6 +118,14 @@ def test_a_long_name_keeps_its_end_in_sight(page, viewer, shown, tmp_path):
     assert room["x"] < text["x"] + text["width"] <= room["x"] + room["width"]
 
 
+def test_a_block_whose_twins_hold_different_layers_has_no_self_time(page, viewer, shown, tmp_path):
+    names = [*(f"/h.{at}/norm/Plain" for at in range(4)), "/h.0/norm/Cast", *(f"/h.{at}/mlp" for at in range(4))]
+    path = planted.record(tmp_path / "run.bin", [[1000] * len(names)] * 3, names, op="Op")
+    visit(page, f"{viewer.url}#/r/{recordings.add(shown.store, path)}")
+    expect(page.locator("tr", has_text=f"norm{TIMES}4")).to_contain_text("45.5%")
+    assert dict(zip(rows(page), column(page, "Layers", "Self"), strict=True))[f"norm{TIMES}4"] == ""
+
+
 def test_the_list_is_searched_by_network(page, viewer, shown):
     visit(page, f"{viewer.url}#/?q=deep")
     assert column(page, "Recordings", "Networks") == ["deep"]

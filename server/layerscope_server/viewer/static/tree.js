@@ -79,13 +79,15 @@ export class Tree {
       const twins = row.members?.flatMap((key) => byKey.get(key) ?? []) ?? [];
       if (!twins.length) return [];
       const made = block({ ...shared(row), twins, layer: twins.length > 1 ? null : twins[0].layer });
-      for (const name of /** @type {const} */ (["total_ns", "self_ns", "device_ns", "share", "count"]))
+      for (const name of /** @type {const} */ (["total_ns", "device_ns", "share", "count"]))
         made[name] = twins.reduce((sum, twin) => sum + twin[name], 0);
       made.repeats = twins.length;
       made.backend = [...new Set(twins.flatMap((twin) => twin.backend ?? []))].join(", ") || null;
       return made;
     });
     this.outermostBlocks = nested(this.blocks);
+    // Not its twins' self times: a step of a path that holds one layer goes by that layer's node.
+    for (const each of this.blocks) each.self_ns = each.children.reduce((ns, x) => ns - x.total_ns, each.total_ns);
     this.isFlat = this.blocks.every(({ depth, twins, layer }) => layer?.kernel || (!depth && twins.length < 2));
     const left = [...layers.values()].filter((layer) => layer.share && !byKey.has(layer.id));
     const rest = ranking.filter((row) => !isLayer(row));
