@@ -31,8 +31,10 @@ def test_a_screen_ranks_the_operators_and_diff_can_compare_a_whole_window(made, 
     client.close(timeout=60)
     capture, window = tmp_path / "capture.bin", ["--network", "net (operators)"]
     table = commands.layerscope("report", capture).stdout.partition("net (operators)")[2]
-    assert "\nOp " in table
-    assert "\naten::" in table
+    [ranked] = commands.answer("report", capture, *window, "--by", "op")["networks"]
+    names = [group["name"] for group in ranked["groups"]]
+    assert table.partition("\nOp ")[2].splitlines()[1].split()[0] == names[0]
+    assert "aten::addmm" in names
     assert "\nLayer " in commands.layerscope("report", capture, *window).stdout
     [network] = commands.answer("diff", capture, capture, *window)["networks"]
     assert network["inference"]["change_percent"] == 0
