@@ -9,13 +9,14 @@ import socket
 import threading
 
 from layerscope._spans.kernel import Queue
+from layerscope_protocol.labels import AWAITING_TURN
 
 _NUMBER_SIZE = 4
 
 
 class _Turns:
-    def __init__(self, path: str) -> None:
-        self._path, self._pid = path, os.getpid()
+    def __init__(self, queue: Queue, path: str) -> None:
+        self._queue, self._path, self._pid = queue, path, os.getpid()
         self._socket: socket.socket | None = None
         self._lock = threading.RLock()
         self._left = self._running = 0
@@ -27,7 +28,10 @@ class _Turns:
         with self._lock:
             # To wait while an inference is under way, on any thread, would lengthen that one.
             if not has_ended and not self._running:
-                self._left = (self._left or self._wait()) - 1
+                if not self._left:
+                    with self._queue.span(AWAITING_TURN):
+                        self._left = self._wait()
+                self._left -= 1
             self._running += -1 if has_ended else 1
 
     def _wait(self) -> int:
@@ -48,4 +52,4 @@ class _Turns:
 
 
 def take_turns(queue: Queue, path: str) -> None:
-    queue.job, queue.on_job = 0, _Turns(path)
+    queue.job, queue.on_job = 0, _Turns(queue, path)

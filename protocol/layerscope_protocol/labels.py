@@ -85,6 +85,7 @@ def _character(found: re.Match[str]) -> str:
 OWN_WORK = "layerscope: "
 """Starts the name of a span in which the client itself holds the program up."""
 READING_OPERATORS = f"{OWN_WORK}reading operators"
+AWAITING_TURN = f"{OWN_WORK}waiting for its turn"
 WITH_OPERATORS = " (operators)"
 """Ends the name of the network that has some inferences of another, with the operators in their modules."""
 NODES_AWAITED = (

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from layerscope_protocol.labels import AWAITING_TURN
 from layerscope_server.api import Views
 from tests.program import LAYERSCOPE, ROOT, run
 
@@ -72,6 +73,8 @@ def test_two_commands_take_turns(tmp_path):
     assert network["layers"][0]["change_percent"] > 0
     with Views("paired.round=2", store=tmp_path) as views:
         found = views.inferences.order("start_ns").select("recording, start_ns, start_ns + duration_ns").fetchall()
+        waits = views.spans.filter(f"name = '{AWAITING_TURN}'").fetchall()
+    assert len(waits) >= 10
     pairs = list(itertools.pairwise(found))
     assert all(earlier[2] <= later[1] for earlier, later in pairs)
     assert sum(earlier[0] != later[0] for earlier, later in pairs) >= 10

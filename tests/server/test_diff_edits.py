@@ -195,6 +195,24 @@ def test_rounds_of_turns_see_what_runs_made_apart_cannot(random):
     assert {compare(*rounds(random, 1), fail_above=5).outcome for _ in range(5)} == {"passed"}
 
 
+def test_layers_add_up_to_an_inference_that_is_always_held_up(random):
+    def held_up(number):
+        times = np.tile([10**6, 3 * 10**6], (40, 1))
+        run = as_run(times + (lost := (times * random.uniform(0.8, 1.2, times.shape)).astype(int)))
+        network = dataclasses.replace(run.networks[0], held_up=lost.sum(axis=1)[run.networks[0].numbers])
+        return dataclasses.replace(run, networks=[network], round=Round("check", str(number)))
+
+    [network] = compare(*([held_up(number) for number in range(3)] for _ in range(2))).networks
+    assert [x.base_ns for x in (network.inference, *network.layers)] == pytest.approx([4e6, 1e6, 3e6], rel=0.02)
+
+
+def test_a_layer_that_is_added_to_one_twin_is_not_blamed_on_all(random):
+    base = dict.fromkeys(TWINS, ("MatMul", 100))
+    diff = compare([model(random, base)], [model(random, base | {"h.2.extra": ("Conv", 900)})], fail_above=5)
+    assert (diff.outcome, diff.networks[0].changed) == ("failed", [])
+    assert diff.summary.endswith("%, mostly h.2.extra).")
+
+
 def test_the_markdown_fits_a_pull_requests_comment(random):
     def side(factor):
         times = (noisy(random, 20, 40, noise=0.01, stalls=0) * factor).astype(int)

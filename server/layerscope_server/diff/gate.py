@@ -11,6 +11,7 @@ from layerscope_server.diff.notes import listed, notes, weighs
 from layerscope_server.diff.turns import FEWEST_TURNS
 from layerscope_server.query.estimates import FEWEST
 
+_HAVE_TO_PASS = Kind.INFERENCE, Kind.TOKEN  # A layer has only to show no strong signs.
 _MOST_TIMES = 100  # as many runs. Beyond that, more is no advice.
 
 
@@ -21,13 +22,17 @@ def judge(diff: Diff, compared: Sequence[Compared], *, relative: bool) -> None:
         alone, network = each.settle(max(tests, 1), len(compared)), each.result
         if network.edits and abs(network.edits.change_percent or 0) < diff.min_share_percent:
             network.edits = None
+        if network.token and 100 * abs(each.added_pause_ns) < diff.min_share_percent * (
+            network.token.base_ns or math.inf
+        ):
+            network.token = None
         for change in (line.change for line in each.lines if _is_checked(diff, network, line.change)):
             assert change.low_percent is not None
             change.regressed = change.low_percent > limit
             has_signs = alone[id(change)] > limit or (change.low_percent > 0 and (change.change_percent or 0) > limit)
-            is_open = (change.high_percent or 0) > limit if change.kind == Kind.INFERENCE else has_signs
+            is_open = (change.high_percent or 0) > limit if change.kind in _HAVE_TO_PASS else has_signs
             change.suspect = bool(limit) and is_open and not change.regressed
-        network.changed = folded(each.lines)
+        network.changed = folded(each.lines, edits_fail=bool(network.edits and network.edits.regressed))
     diff.regressions = [layer for network in diff.networks for layer in network.layers if layer.regressed]
     diff.regressions.sort(key=lambda change: -change.added_ns)
     diff.undecided, diff.notes = list(_undecided(diff)), list(notes(diff, relative))
@@ -54,7 +59,7 @@ def judge(diff: Diff, compared: Sequence[Compared], *, relative: bool) -> None:
 
 def headline(network: NetworkDiff) -> list[Change]:
     """The rows that a summary counts."""
-    return [network.inference, *filter(None, [network.edits]), *(network.changed if network.equal_work else ())]
+    return [*network.wholes, *(network.changed if network.equal_work else ())]
 
 
 def _is_checked(diff: Diff, network: NetworkDiff, change: Change) -> bool:
@@ -62,6 +67,8 @@ def _is_checked(diff: Diff, network: NetworkDiff, change: Change) -> bool:
         return False
     if change.kind == Kind.INFERENCE:
         return True
+    if change.kind == Kind.TOKEN:
+        return change is network.token
     if change.kind == Kind.EDITS:  # They may have taken work off other layers.
         is_open = (network.inference.high_percent or 0) > (diff.fail_above_percent or 0)
         return change is network.edits and network.equal_work and is_open
@@ -93,8 +100,8 @@ def _undecided(diff: Diff) -> Iterator[str]:
 
 
 def _unsettled(diff: Diff, limit: float) -> Iterator[str]:
-    rows = (x for n in diff.networks for x in (n.inference, n.edits, *n.layers, *n.replaced, *n.tree))
-    if not (suspects := [change for change in rows if change and change.suspect]):
+    rows = (x for n in diff.networks for x in (*n.wholes, *n.layers, *n.replaced, *n.tree))
+    if not (suspects := [change for change in rows if change.suspect]):
         return
     suspects.sort(key=lambda change: -change.share)
     which = listed(diff, suspects, figures=True)

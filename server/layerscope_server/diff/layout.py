@@ -1,7 +1,7 @@
 """The rows of one network's comparison: which times of the base stand beside which of the new."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from layerscope_server.diff.matching import match_across
@@ -22,6 +22,8 @@ class Line(NamedTuple):
     estimates: Row
     members: list[list[Change]] = []  # noqa: RUF012 - never changed
     """Of a block: for each twin, the rows of the layers in it."""
+    added_ns: Sequence[int] = ()
+    """Of a block: for each twin, the time of its new layers that have no such row."""
 
 
 class Layout:
@@ -148,7 +150,8 @@ class Layout:
             more = {"op": block.op, "depth": block.depth, "twins": len(twins), "title": block.label}
             result.tree.append(self.add(Kind.BLOCK, block.name, before, after, **more))
             rows = [{id(row): row for index in twin if (row := self._rows_of.get(index))} for twin in twins]
-            self.lines[-1] = self.lines[-1]._replace(members=[list(each.values()) for each in rows])
+            added = [self._host(1, [x for x in twin if x not in self._rows_of]).time_ns or 0 for twin in twins]
+            self.lines[-1] = self.lines[-1]._replace(members=[list(each.values()) for each in rows], added_ns=added)
 
     def _places_of(self, tree: Tree, block: Block) -> list[Place]:
         """Of its twins. A path lacks any step that `aligned` has put before it."""

@@ -35,6 +35,8 @@ class Kind(StrEnum):
     """The layers of one block that have no partner, taken together on each side."""
     EDITS = "edits"
     """The whole inference as it would be, had only the layers with no partner changed."""
+    TOKEN = "token"
+    """A decode step with the time since the one before, as for sampling."""
     NO_LAYER = "no_layer"
 
 
@@ -141,6 +143,8 @@ class NetworkDiff:
     inference: Change
     outlook: Outlook | None = None
     edits: Change | None = None
+    token: Change | None = None
+    """Only if the time between steps has changed by enough to matter."""
     no_layer: Change | None = None
     layers: list[Change] = field(default_factory=list)
     replaced: list[Change] = field(default_factory=list)
@@ -151,6 +155,11 @@ class NetworkDiff:
     added: list[Unmatched] = field(default_factory=list)
     removed: list[Unmatched] = field(default_factory=list)
     moved: list[Change] = field(default_factory=list)
+
+    @property
+    def wholes(self) -> list[Change]:
+        """The rows that are of the whole inference, in one way or another."""
+        return [self.inference, *filter(None, (self.edits, self.token))]
 
 
 @dataclass(slots=True, kw_only=True)

@@ -18,7 +18,7 @@ from layerscope_server.query.durations import Array
 from layerscope_server.query.estimates import FEWEST, FEWEST_RELATIVE, Interval, Row
 
 _WIDEST_LOG = 50  # keeps a hopeless interval finite, for JSON
-_ON_THEIR_OWN = Kind.INFERENCE, Kind.EDITS
+_ON_THEIR_OWN = Kind.INFERENCE, Kind.EDITS, Kind.TOKEN
 _MOST = 0.5
 _LEAST_DRIFT, _STRETCHES = 0.03, 5
 """For a guess at a rerun: runs are taken to differ as the fifths of one run do, and by at least this."""
@@ -32,6 +32,8 @@ class Compared:
     lines: list[Line]
     runs: list[list[NetworkRun]]
     paired: bool
+    added_pause_ns: int
+    """How much longer the time between decode steps has become."""
 
     def tests(self) -> int:
         """A block that is no set of twins holds nothing that its layers do not, and is no part of the check."""
@@ -40,7 +42,7 @@ class Compared:
     def settle(self, tests: int, networks: int) -> dict[int, float]:
         """Gives, by each row's `id`, what its interval's lower end would be if it were the only row."""
         alone, wholes = {}, networks if self.paired else 2 * networks  # Apart, drift makes those too narrow.
-        for kinds in [Kind.INFERENCE], [Kind.EDITS], [Kind.LAYER, Kind.REPLACED, Kind.NO_LAYER], [Kind.BLOCK]:
+        for kinds in *([kind] for kind in _ON_THEIR_OWN), [Kind.LAYER, Kind.REPLACED, Kind.NO_LAYER], [Kind.BLOCK]:
             lines = [line for line in self.lines if line.change.kind in kinds and _is_testable(line)]
             if rows := [line.estimates for line in lines]:
                 find = estimates.paired_intervals if self.paired else estimates.intervals
@@ -49,7 +51,7 @@ class Compared:
                     is_most = line.change.kind == Kind.BLOCK and line.change.share > _MOST
                     _set(line.change, own if is_most or line.change.kind in _ON_THEIR_OWN else among_all)
                     alone[id(line.change)] = _percent(own.log - own.margin)
-        for change, (before, after), _ in self.lines:
+        for change, (before, after), *_ in self.lines:
             if means.lacks_an_interval((before, after)):
                 means.state(change, (before, after))
             change.base_ns, change.new_ns = typical_ns(before), typical_ns(after)
@@ -103,6 +105,9 @@ def compare_network(base: Side, new: Side, *, paired: bool, relative: bool, by_l
     if result.partial or result.partly_summed:
         layout.lines[0] = layout.lines[0]._replace(estimates=([], []))
         result.inference.verdict = Verdict.NO_INTERVAL
+    tokens = before.token(), after.token()
+    if all(any(each.estimates) for each in tokens):
+        result.token = layout.add(Kind.TOKEN, "(time for each token)", *tokens)
     layout.fill(result)
     lines = list(map(_of_whole_rounds, layout.lines)) if paired else layout.lines
     layers = [
@@ -112,7 +117,7 @@ def compare_network(base: Side, new: Side, *, paired: bool, relative: bool, by_l
     if result.relative:
         level = estimates.leveller(layers)
         lines = [x if x.change.kind in _ON_THEIR_OWN else x._replace(estimates=level(x.estimates)) for x in lines]
-    return Compared(result, lines, runs, paired)
+    return Compared(result, lines, runs, paired, after.pause_ns() - before.pause_ns())
 
 
 def _of_whole_rounds(line: Line) -> Line:

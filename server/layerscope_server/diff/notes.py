@@ -9,7 +9,11 @@ from layerscope_server.text import plural
 
 _NAMED = 3
 _MOST_LAYERS, _FEWEST_LAYERS = 0.8, 4  # for saying that layers changed together
-_WHOLES = {Kind.INFERENCE: "the whole inference", Kind.EDITS: "the inference from added and removed layers alone"}
+_WHOLES = {
+    Kind.INFERENCE: "the whole inference",
+    Kind.EDITS: "the inference from added and removed layers alone",
+    Kind.TOKEN: "the time for each token",
+}
 
 
 def weighs(diff: Diff, change: Change) -> bool:
@@ -20,10 +24,17 @@ def listed(diff: Diff, changes: Sequence[Change], *, figures: bool = False) -> s
     def named(change: Change) -> str:
         own = change.name if change.kind == Kind.BLOCK else change.title + " (device)" * change.device_time
         name = _WHOLES.get(change.kind, own) + (f" of {change.network}" if len(diff.networks) > 1 else "")
-        return f"{name} ({change.change_percent:+,.1f}%)" if figures else name
+        return f"{name} ({change.change_percent:+,.1f}%{_mostly(diff, change)})" if figures else name
 
     more = f" and {len(changes) - _NAMED:,} more" if len(changes) > _NAMED else ""
     return ", ".join(map(named, changes[:_NAMED])) + more
+
+
+def _mostly(diff: Diff, edits: Change) -> str:
+    """Names the added layer that has most of what the edits cost."""
+    added = (x for network in diff.networks if network.edits is edits for x in network.added if not x.compared_in)
+    most = max(added, key=lambda layer: layer.time_ns or 0, default=None)
+    return f", mostly {most.title}" if most and 0 < edits.added_ns < 2 * (most.time_ns or 0) else ""
 
 
 def notes(diff: Diff, relative: bool) -> Iterator[str]:

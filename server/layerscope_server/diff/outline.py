@@ -1,6 +1,7 @@
 """What a comparison says to a person, with the answer first."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from layerscope_server.diff.gate import headline
 from layerscope_server.diff.model import BlockChange, Change, Diff, Kind, NetworkDiff, Outcome, Source, Verdict
@@ -14,6 +15,7 @@ from layerscope_server.text import a_few, duration, plural
 _MOST_ROWS, _CONTEXT_ROWS, _TREE_ROWS, _MOST_NETWORKS = 20, 10, 12, 4
 _LONGEST_NAME, _LONGEST_LINE = 120, 600
 _UNCHANGED_WEIGHT = 0.1  # A tree is opened where it changed, and after that where the time is.
+_ON_CPU = "less the time that other work had the CPU"
 _VERDICTS = {Verdict.NO_CLEAR_CHANGE: "", Verdict.NO_INTERVAL: "", Verdict.TOO_FEW: "too few"}
 
 
@@ -82,7 +84,7 @@ def method(diff: Diff) -> str:
     if diff.networks and all(network.means == Kind.INFERENCE for network in diff.networks):
         return "Where a file has only means, those are its times, and an inference is the sum of its layers."
     warmup = "a tenth" if diff.warmup is None else f"{diff.warmup:,}"
-    held_up = ", less the time that other work had the CPU" * any(network.on_cpu for network in diff.networks)
+    held_up = f", {_ON_CPU}" * (bool(diff.networks) and all(network.on_cpu for network in diff.networks))
     plain = " Where layers have only plain means, those are used." * any(network.means for network in diff.networks)
     return f"Times are trimmed means{held_up}. Left out as warm-up: {warmup} of each run.{plain}"
 
@@ -110,8 +112,15 @@ def _facts(diff: Diff, network: NetworkDiff) -> Iterator[str]:
         yield f"these runs show {seen}; the new is the slower in {outlook.slower_share:.0%} of pairs of inferences"
         guess = ", by a guess from their drift" * (not network.between_runs)
         yield f"a rerun might show {_between(outlook.rerun_low_percent, outlook.rerun_high_percent)}{guess}"
+    yield from about_its_times(diff, network)
+
+
+def about_its_times(diff: Diff, network: NetworkDiff) -> Iterator[str]:
+    """Where they are not as `method` says, or do not add up."""
+    if network.on_cpu and not all(each.on_cpu for each in diff.networks):
+        yield f"its times are {_ON_CPU}"
     with_layers = max((layer.new_count for layer in network.layers), default=0)
-    if whole.new_count != with_layers and diff.paired and not network.means:
+    if network.inference.new_count != with_layers and diff.paired and not network.means:
         yield "the inference was timed without its layers, which add a little to its time"
     if network.relative:
         yield "layers and blocks are scaled to the base's speed"
@@ -120,7 +129,7 @@ def _facts(diff: Diff, network: NetworkDiff) -> Iterator[str]:
 def _times(diff: Diff, network: NetworkDiff, showing: Showing) -> Iterator[Section]:
     """Only the rows that the summary counts are marked as failing."""
     title = network.name if network.name == network.base_name else f"{network.name} (was {network.base_name})"
-    lines, wholes = list(_facts(diff, network)), [_row(x, diff) for x in (network.inference, network.edits) if x]
+    lines, wholes = list(_facts(diff, network)), [_row(x, diff) for x in network.wholes]
     rest = [_row(network.no_layer, diff)] if network.no_layer else []
     counted = {id(change) for change in network.changed}
     others = sorted((x for x in (*network.layers, *network.replaced) if id(x) not in counted), key=lambda x: -x.share)
@@ -128,10 +137,16 @@ def _times(diff: Diff, network: NetworkDiff, showing: Showing) -> Iterator[Secti
         others.sort(key=lambda x: -abs(x.added_ns))
     if network.tree and not showing.is_ranking:
         lines.append("each block's time includes what is inside it")
-        yield _table(diff, title, lines, [*wholes, *_tree_rows(diff, network.tree, showing), *rest])
+        tree = _table(diff, title, lines, [*wholes, *_tree_rows(diff, network.tree, showing), *rest])
+        yield replace(tree, needs={"Share": 0})  # Its labels are short enough to leave room for both times.
         if not network.equal_work:
             return
-        title, lines, wholes, rest = "What changed", ["a layer's time is its self time"], [], []
+        title, lines, wholes, rest = (
+            "What changed",
+            ["a layer's time is its self time, and a block's its total"],
+            [],
+            [],
+        )
         others, wanted = others if is_unjudged else [], _CONTEXT_ROWS
     else:
         wanted = showing.top or min(max(len(network.changed), _CONTEXT_ROWS), _MOST_ROWS)
@@ -184,7 +199,9 @@ def _row(change: Change, diff: Diff, *, counted: bool = True) -> list[Cell]:
         title = Line(0, [0]).title(title, change.twins)
     elif change.kind == Kind.EDITS:
         title = "  (by its edits alone)"
-    share = "" if change.kind == Kind.EDITS else f"{change.share:.1%}"
+    elif change.kind == Kind.TOKEN:
+        title = "  (with time between)"
+    share = "" if change.kind in (Kind.EDITS, Kind.TOKEN) else f"{change.share:.1%}"
     return [title, verdict, share, _time(change.base_ns), _time(change.new_ns), *figures]
 
 
@@ -223,4 +240,5 @@ def _structure(network: NetworkDiff, everything: bool) -> Iterator[Section]:
         lines.append(f"not shown: {hidden:,} of them; --all shows them")
         rows = rows[: _CONTEXT_ROWS // 2]
     if lines:
-        yield Section(f"Layers of {network.name}", lines, ["Layer", "Change", "Op", "Backend"], ["Time"], rows)
+        labels, needs = ["Layer", "Change", "Op", "Backend"], {"Backend": 2 * bool(network.moved), "Op": 1}
+        yield Section(f"Layers of {network.name}", lines, labels, ["Time"], rows, needs=needs)

@@ -22,7 +22,7 @@ from layerscope_server.query.grouping import NO_GROUP, Grouping
 from layerscope_server.query.inferences import InferenceSeries, counted_indexes, groups, read_series, selected_indexes
 from layerscope_server.query.machine import Setting, environments
 from layerscope_server.query.recording import OpenRecording, open_recording
-from layerscope_server.query.requests import read_requests
+from layerscope_server.query.requests import DECODE, pauses_before, read_requests
 from layerscope_server.query.selection import Selection
 from layerscope_server.query.views import EXECUTION, NAMED, guests_in
 from layerscope_server.query.work import SIZES, read_work
@@ -134,6 +134,10 @@ def _with_its_work(run: NetworkRun, snapshot: Snapshot, series: InferenceSeries)
         firsts = shapes.map(lambda value: _code(value.text.partition(",")[0]))[places]
         example = shapes.values[shapes.codes[places[0]]].text.partition(",")[0] or f"size {sizes[0]:g}"
         run = replace(run, inputs=Inputs(exact, np.where(firsts, firsts, exact), sizes), first_input=example)
+    if snapshot.has_key(Key.PHASE) and len(places):
+        [requests] = read_requests([snapshot])
+        if (requests.phases[places] == DECODE).all():
+            run = replace(run, pauses=pauses_before(requests)[places])
     if on_cpu and work.usage:
         held_up = np.where(work.usage[Usage.WAITS][places] > 0, np.nan, work.usage[Usage.OFF_CPU][places])
         run = replace(run, held_up=held_up)

@@ -60,6 +60,8 @@ class NetworkRun:
     """Of its first inference, in words."""
     held_up: Array | None = None
     """For how long other work kept its thread off the CPU. Not a number if the thread also waited by itself."""
+    pauses: Array | None = None
+    """Of decode steps: the time since the step before, or not a number."""
     has_all_layers: bool = True
     piece: Piece | None = None
     """If it is only some of the network's inferences."""
@@ -78,12 +80,14 @@ class NetworkRun:
             layers={key: (moved[at[wanted[at]]], times[wanted[at]]) for key, (at, times) in self.layers.items()},
             inputs=self.inputs and Inputs(*(each[wanted] for each in self.inputs)),
             held_up=None if self.held_up is None else self.held_up[wanted],
+            pauses=None if self.pauses is None else self.pauses[wanted],
         )
 
     def divided(self, factors: Array) -> "NetworkRun":
         """With all the times of each inference divided by its factor."""
         layers = {key: (at, times / factors[at]) for key, (at, times) in self.layers.items()}
-        return replace(self, durations=self.durations / factors, layers=layers)
+        pauses = None if self.pauses is None else self.pauses / factors
+        return replace(self, durations=self.durations / factors, layers=layers, pauses=pauses)
 
     def together(self, keys: Iterable[Clocked]) -> Row:
         """Their sum, in the inferences that any of them ran in."""

@@ -136,6 +136,16 @@ class Gauge:
                 count, estimates[at] = count + run.means.inferences, mean_of(run.means.whole_ns)
         return Measures(count, estimates, 1.0)
 
+    def token(self) -> Measures:
+        """Of decode steps, each with the time since the one before."""
+        times = [run.durations[:0] if run.pauses is None else run.durations + run.pauses for run in self.runs]
+        times = [each[~np.isnan(each)] for each in times]
+        return Measures(sum(map(len, times)), list(map(self._estimate, times)), 1.0)
+
+    def pause_ns(self) -> int:
+        pauses = (run.pauses[~np.isnan(run.pauses)] for run in self.runs if run.pauses is not None)
+        return typical_ns(list(map(self._estimate, pauses))) or 0
+
     def layers(self, keys: Collection[Clocked]) -> Measures:
         if (key := frozenset(keys)) not in self._known:
             on_device = any(device for _, device in key)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from layerscope_server.diff.sample import NetworkRun
+from layerscope_server.diff.sample import NetworkRun, added
 
 FEWEST_TURNS = 5
 _MOSTLY = 0.5
@@ -19,19 +19,27 @@ def on_the_cpu(sides: list[list[NetworkRun]]) -> list[list[NetworkRun]] | None:
 
 
 def _less_held_up(run: NetworkRun) -> NetworkRun:
-    """It is taken from the layers that were slower than usual in that inference, each by its part in the excess."""
+    """It is taken from the parts that were slower than usual in that inference, each by its share of the excess.
+
+    A long inference is always held up, and so is the usual one. What is left is then taken from all parts alike.
+    """
     assert run.held_up is not None
-    lost, on_host = (
-        np.nan_to_num(run.held_up),
-        {key: row for key, row in run.layers.items() if not key[1] and len(row[0])},
-    )
-    excesses = {key: (times - np.quantile(times, 0.25)).clip(0) for key, (_, times) in on_host.items()}
+    lost = np.nan_to_num(run.held_up)
+    on_host = {key: row for key, row in run.layers.items() if not key[1] and len(row[0])}
+    timed = np.flatnonzero(run.timed)
+    rest = added([(timed, run.durations[timed]), *((places, -times) for places, times in on_host.values())])
+    parts = [*on_host.values(), rest] if on_host else []
+    excesses = [(times - np.quantile(times, 0.25)).clip(0) for _, times in parts]
     total = np.zeros(len(lost))
-    for key, (places, _) in on_host.items():
-        total[places] += excesses[key]
-    rates = np.minimum(lost / total.clip(1), 1)
-    layers = {key: (places, times - excesses[key] * rates[places]) for key, (places, times) in on_host.items()}
-    return replace(run, durations=(run.durations - lost).clip(1), layers=run.layers | layers)
+    for (places, _), excess in zip(parts, excesses, strict=True):
+        total[places] += excess
+    rates, durations = np.minimum(lost / total.clip(1), 1), (run.durations - lost).clip(1)
+    scales = np.minimum(durations / (run.durations - total * rates).clip(1), 1)
+    layers = {
+        key: (places, (times - excess * rates[places]) * scales[places])
+        for (key, (places, times)), excess in zip(on_host.items(), excesses, strict=False)
+    }
+    return replace(run, durations=durations, layers=run.layers | layers)
 
 
 def side_by_side(base: NetworkRun, new: NetworkRun) -> tuple[NetworkRun, NetworkRun]:

@@ -6,6 +6,8 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from layerscope_server.errors import InputError
 from layerscope_server.explain import means
 from layerscope_server.explain.course import Course
@@ -23,11 +25,11 @@ from layerscope_server.explain.shifts import SHORTEST
 from layerscope_server.query import caveats
 from layerscope_server.query.grouping import BY_LAYER, Grouping
 from layerscope_server.query.inferences import read_series
-from layerscope_server.query.measuring import measure
+from layerscope_server.query.measuring import measure, selected_frames
 from layerscope_server.query.recording import OpenRecording, open_recording
 from layerscope_server.query.selection import Selection
 from layerscope_server.query.splitting import pieces_of
-from layerscope_server.query.work import attributes_of
+from layerscope_server.query.work import attributes_of, read_work
 from layerscope_server.store.snapshot import Snapshot
 from layerscope_server.text import each_once, plural
 
@@ -62,7 +64,7 @@ def explain(
     shown = [course for course in courses if inference is None or course.index_of(inference) is not None]
     of_means = {id(each.snapshot): list(means.notes(each)) for each in recordings}
     notes = caveats.of_each(sources, lambda snapshot: [*of_means[id(snapshot)], *_notes(selection, snapshot, shown)])
-    notes += grouping.caveats(declared)
+    notes += [*grouping.caveats(declared), *caveats.about_own_work(sources, _own_work(selection.of(*sources)))]
     if others := len(selection.sources) - len(sources):
         notes.append(f"These are the {len(sources)} recordings with the slowest inferences. Not read: {others:,} more.")
     return Explanation(
@@ -151,6 +153,13 @@ def _explain_in(
     for each, attributes in zip(explained, attributes_of(recording.snapshot, [x.id for x in explained]), strict=True):
         each.attributes = attributes
     return networks
+
+
+def _own_work(selection: Selection) -> Iterator[tuple[str, int]]:
+    """It is in no inference, so nothing else here would tell why a request was slow."""
+    for work, selected in zip(read_work(selection.sources), selected_frames(selection), strict=True):
+        for place in np.flatnonzero(selected & work.is_own_work):
+            yield work.names.values[work.names.codes[place]].text, int(work.durations[place])
 
 
 def _notes(selection: Selection, snapshot: Snapshot, courses: list[Course]) -> Iterator[str]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from layerscope_protocol.attributes import Key
 from layerscope_server.fleet import caveats, model
 from layerscope_server.fleet.outliers import add_outliers
-from layerscope_server.query.caveats import Loss
+from layerscope_server.query.caveats import Loss, about_own_work
 from layerscope_server.query.durations import Times
 from layerscope_server.query.engine import Engine
 from layerscope_server.query.grouping import Grouping
@@ -64,6 +64,7 @@ def build_fleet_report(
         for cohort in measured.cohorts
         for span in named_spans(cohort)
     ]
+    notes += about_own_work(selection.sources, ((span.name, span.total_ns) for span in spans))
     notes += [] if exact else [APPROXIMATE]
     return model.Report(
         by=grouping.by,

@@ -1,16 +1,23 @@
 """What a reader must know before trusting any figure: what was lost, and what to do when there is nothing."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from layerscope_protocol.labels import ARMNN_INFO, CLIENT_INFO
+from layerscope_protocol.labels import ARMNN_INFO, AWAITING_TURN, CLIENT_INFO, OWN_WORK, READING_OPERATORS
 from layerscope_server.store.manifest import Ending
 from layerscope_server.store.snapshot import Snapshot
-from layerscope_server.text import ARMNN_OPTIONS, plural, size
+from layerscope_server.text import ARMNN_OPTIONS, duration, plural, size
 
 ONLY_MEANS = "It has only means: there is no timeline, spread, or time between layers."
 MEAN_LAYERS = "Its layers have only means, which are in no inference's timeline, and need not add up to one."
+_OUTSIDE = "That counts as time outside the model."
+_FOR_NODE_TIMES = f"to get node times. {_OUTSIDE} LAYERSCOPE_PROFILE_RUNS=0 does without."
+_OWN_WORK = {
+    READING_OPERATORS: f"to get operators. {_OUTSIDE}",
+    AWAITING_TURN: f"while another command had its turn. {_OUTSIDE} For requests' own times, use `layerscope record`.",
+}
 _WORDS = {
     "incomplete_inferences": ("incomplete inference", ""),
     "incomplete_executions": ("incomplete execution", ""),
@@ -82,6 +89,15 @@ def of_each(snapshots: Sequence[Snapshot], lines_of: Callable[[Snapshot], Iterab
 def notes(snapshot: Snapshot) -> list[str]:
     """All that can be said without reading a span."""
     return [*about_the_stream(snapshot), *_about_the_timeline(snapshot)]
+
+
+def about_own_work(snapshots: Sequence[Snapshot], spans: Iterable[tuple[str, int]]) -> Iterator[str]:
+    """`spans` are the names and times of the selected named spans. It matters only where there are requests."""
+    times = Counter[str]()
+    for name, time_ns in spans if any(each.has_requests for each in snapshots) else ():
+        times[_OWN_WORK.get(name, _FOR_NODE_TIMES)] += time_ns if name.startswith(OWN_WORK) else 0
+    for why, time_ns in (+times).items():
+        yield f"layerscope itself held requests up for {duration(time_ns)}, {why}"
 
 
 def about_the_stream(snapshot: Snapshot) -> Iterator[str]:

@@ -39,6 +39,27 @@ def read_requests(snapshots: Sequence[Snapshot], keys: Sequence[str] = ()) -> li
     return [each.memo["requests"] for each in snapshots]
 
 
+def pauses_before(requests: Requests) -> Array:
+    """For each decode step, the time since its request's last step, less the client's own work. Else not a number."""
+    work, of = requests.work, requests.nearest
+    steps = np.flatnonzero((requests.phases != NO_PHASE) & (of != -1))
+    steps = steps[np.lexsort((steps, work.starts[steps], of[steps]))]
+    before, after = steps[:-1], steps[1:]
+    tokens, context = (work.column(key).numbers() for key in (Key.TOKENS, Key.CONTEXT))
+    has_gap = context[after] > context[before] + tokens[before]  # where steps were sampled out
+    follows = (of[before] == of[after]) & (requests.phases[after] == DECODE) & ~has_gap
+    own = np.flatnonzero(work.is_own_work)
+    own = own[np.argsort(work.starts[own])]
+    own_so_far = np.append(0, work.durations[own].cumsum())
+    since, until = (
+        times - own_so_far[work.starts[own].searchsorted(times)]
+        for times in (work.starts[before] + work.durations[before], work.starts[after])
+    )
+    pauses = np.full(len(of), np.nan)
+    pauses[after[follows]] = (until - since)[follows].clip(0)
+    return pauses
+
+
 def enclosing(work: Work, wanted: Array) -> tuple[Array, Array]:
     """For each frame, the places of the nearest and the outermost `wanted` one that it is, or is inside."""
     nearest, outermost = np.full((2, len(wanted)), -1)

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from layerscope_protocol.attributes import REQUEST_NAMES, Key, Usage
+from layerscope_protocol.labels import OWN_WORK
 from layerscope_server.query.attribute_views import define_attributes
 from layerscope_server.query.conditions import ABSENT, Value
 from layerscope_server.query.database import Database, open_database
@@ -86,6 +87,11 @@ class Work:
     @functools.cached_property
     def is_inference(self) -> Array:
         return self.kinds == INFERENCE
+
+    @property
+    def is_own_work(self) -> Array:
+        """Whether each is a span in which the client itself held the program up."""
+        return self.names.map(lambda name: name.text.startswith(OWN_WORK))
 
     def places(self, ids: Array) -> Array:
         if not len(self.ids):

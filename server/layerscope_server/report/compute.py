@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from layerscope_protocol.attributes import Key, Phase
-from layerscope_protocol.labels import ARMNN_INFO, NODES_AWAITED, OWN_WORK, READING_OPERATORS, WITH_OPERATORS
+from layerscope_protocol.labels import ARMNN_INFO, NODES_AWAITED, WITH_OPERATORS
 from layerscope_server.query import averages, caveats
 from layerscope_server.query.caveats import Loss
 from layerscope_server.query.conditions import Condition
@@ -24,7 +24,7 @@ from layerscope_server.report.idleness import idle_notes
 from layerscope_server.report.networks import fill_network, inferences_of
 from layerscope_server.store.captures import Progress, no_progress
 from layerscope_server.store.snapshot import Snapshot
-from layerscope_server.text import duration, each_once, plural
+from layerscope_server.text import each_once, plural
 
 _MOST_WITH_LAYERS = 20
 _DECODING = Condition(Key.PHASE, "=", Phase.DECODE)
@@ -71,16 +71,6 @@ def build_report(
             network.findings += memory_bound_decoding(network)
     if generation and (report.loss.sampled_out or report.loss.dropped):
         report.notes.append("Steps are missing, so too few tokens are counted, and too much time outside the model.")
-    own_ns = sum(span.total_ns for span in report.spans if span.name.startswith(OWN_WORK))
-    if own_ns and (generation or report.requests):
-        for_operators = any(span.name == READING_OPERATORS for span in report.spans)
-        what, remedy = (
-            ("operators", "") if for_operators else ("node times", " LAYERSCOPE_PROFILE_RUNS=0 does without.")
-        )
-        report.notes.append(
-            f"layerscope itself held requests up for {duration(own_ns)}, to get {what}. That counts as time "
-            f"outside the model.{remedy}"
-        )
     report.notes += [*served.notes(), *counting_notes(whole)]
     if grouping.split and any(network.averages for network in report.networks):
         report.notes.append("The layers' means cannot be split: leave out --split to see them.")
@@ -128,6 +118,7 @@ def report_of(
     report.notes = [*caveats.of_each(selection.sources, caveats.notes), *_notes(selection, report, measured.members)]
     bare = {id_ for id_, each in cohort.networks.items() if each.inferences.count and not each.common.layers}
     report.notes += [*sent_notes(measured, bare), *grouping.caveats(declared)]
+    report.notes += caveats.about_own_work(selection.sources, ((x.name, x.total_ns) for x in report.spans))
     report.notes[:0] = idle_notes(selection, measured)
     add_circumstances(report, selection, measured, cohort.networks.keys() - lesser)
     report.notes += [] if measured.exact else [APPROXIMATE]

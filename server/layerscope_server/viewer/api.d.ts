@@ -350,6 +350,8 @@ interface NetworkDiff {
   equal_work: boolean;
   inference: Change;
   edits: Change | null;
+  token: Change | null;
+  remarks: string[];
   no_layer: Change | null;
   outlook: Record<`${"seen" | "rerun"}_${"low" | "high"}_percent` | "slower_share", number> | null;
 }

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from layerscope_server.diff.model import Change, Diff, NetworkDiff, Source, Unmatched
-from layerscope_server.diff.outline import method
+from layerscope_server.diff.outline import about_its_times, method
 from layerscope_server.text import each_once
 from layerscope_server.viewer.comparisons import Comparison, Side
 from layerscope_server.viewer.descriptions import Json
@@ -25,7 +25,7 @@ def diff_json(diff: Diff, offset: int) -> Json:
 def comparison_json(comparison: Comparison, part: int | None, network: str | None, offset: int) -> Json:
     """The whole of each network, and the rows of the one whose place is `part`, if there is one."""
     base, new, diff = comparison
-    networks = fitting(map(_without_rows, diff.networks), 2 * LIST_BYTES)
+    networks = fitting((_without_rows(diff, each) for each in diff.networks), 2 * LIST_BYTES)
     if part is None or part >= len(networks):
         part = max(range(len(networks)), key=lambda place: _interest(diff.networks[place], network), default=None)
     return (
@@ -47,7 +47,7 @@ def comparison_json(comparison: Comparison, part: int | None, network: str | Non
 def _interest(network: NetworkDiff, wanted: str | None) -> tuple[bool, bool, int, int]:
     whole = network.inference
     is_wanted = network.name.removesuffix(f", {network.split}") == wanted
-    fails = any(each.regressed for each in (whole, *network.changed))
+    fails = any(each.regressed for each in (*network.wholes, *network.changed))
     return is_wanted, fails, abs(whole.added_ns) * whole.has_changed, (whole.new_ns or 0) * whole.new_count
 
 
@@ -76,9 +76,10 @@ def _remarks(diff: Diff) -> Json:
     }
 
 
-def _without_rows(network: NetworkDiff) -> Json:
+def _without_rows(diff: Diff, network: NetworkDiff) -> Json:
     emptied = dataclasses.replace(network, layers=[], replaced=[], tree=[], changed=[], added=[], removed=[], moved=[])
-    return {name: value for name, value in dataclasses.asdict(emptied).items() if name not in _LISTS}
+    fields = {name: value for name, value in dataclasses.asdict(emptied).items() if name not in _LISTS}
+    return fields | {"remarks": list(about_its_times(diff, network))}
 
 
 def _rows(network: NetworkDiff) -> Iterator[Json]:

@@ -82,8 +82,11 @@ function networkTable({ networks, part, confidence }, fails) {
 
 /** @param {NetworkDiff} network @param {number} confidence @param {(change: Change) => boolean} fails */
 function about(network, confidence, fails) {
-  const { inference, outlook, edits, work_change } = network;
+  const { inference, outlook, edits, token, work_change } = network;
   const time = (/** @type {number | null} */ ns) => (ns === null ? "unknown" : duration(ns));
+  const fromTo = (/** @type {Change} */ change) =>
+    `from ${time(change.base_ns)} to ${time(change.new_ns)}: ${points(change.change_percent ?? 0)} ` +
+    `(${interval(change)}), ${fails(change) ? "which fails the check" : verdict(change)}`;
   const figures = [
     figure("Network", network.name),
     figure("Base", time(inference.base_ns)),
@@ -103,9 +106,9 @@ function about(network, confidence, fails) {
         `${count(100 * outlook.slower_share)}% of pairs of inferences. A rerun might show ` +
         between(outlook.rerun_low_percent, outlook.rerun_high_percent) +
         (network.between_runs ? "." : ", by a guess from their drift."),
-    edits?.change_percent != null &&
-      `By its edits alone, the inference would go from ${time(edits.base_ns)} to ${time(edits.new_ns)}: ` +
-        `${points(edits.change_percent)} (${interval(edits)}), ${fails(edits) ? "which fails the check" : verdict(edits)}.`,
+    edits && `By its edits alone, the inference would go ${fromTo(edits)}.`,
+    token && `With the time between steps, a token goes ${fromTo(token)}.`,
+    ...network.remarks.map((remark) => `${remark[0].toUpperCase()}${remark.slice(1)}.`),
   ];
   const rest = network.equal_work ? "Only equal work is compared." : "No work is equal, so no layer is blamed.";
   return [
