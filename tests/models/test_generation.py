@@ -49,7 +49,7 @@ def test_a_decoder(record):
         ("decode", "1", "400", "1x1"),
         ("decode", "1", "401", "1x1"),
     ]
-    assert "Its work explains that: 400 tokens, against a median of 1" in run("explain", "--inference", 19).stdout
+    assert "that: 400 tokens, against a median of 1" in run("explain", "--inference", 19).stdout
 
 
 @pytest.mark.parametrize(

@@ -170,6 +170,14 @@ def test_the_usual_parts_add_up_to_the_median_when_a_delay_wanders_among_them(tm
     assert (slow.tree[0].usual_ns, slow.tree[0].share) == pytest.approx((7000, 1), rel=0.001)
 
 
+def test_work_that_explains_only_part_of_the_time_is_said_to(tmp_path):
+    chance = np.random.default_rng(0)
+    inferences = [(1000 * x * np.exp(chance.normal(0, 0.2)), {"tokens": x}) for x in [16, 16, 16, 64] * 20]
+    path = with_work(tmp_path / "run.bin", [*inferences, (64_000, {"tokens": 64}), (110_000, {"tokens": 64})])
+    usual, slower = (explained(path, inference=number).networks[0].inferences[0].text for number in (81, 82))
+    assert ("explains that: 64 tokens" in usual, "explains part of that: 64 tokens" in slower) == (True, True)
+
+
 def test_no_spread_excuses_an_inference_far_beyond_all_others(tmp_path):
     """Half of them waited for a core, as on a crowded machine."""
     microseconds = [500, 7000, 500, 3600, 500, 8200, 1300, 500, 16_700, 500] * 3
@@ -184,15 +192,13 @@ def compute(seconds):
         pass
 
 
-def plant_in_the_21st(path, plant):
+def plant_in_the_21st(path, plant, usual=lambda: compute(0.00015)):
     """Of 30 real inferences. They are brief, so that even on a busy machine few lose their core."""
     with connect(path) as client:
         network = client.network("net")
         for number in range(1, 31):
             with network.inference():
-                compute(0.00015)
-                if number == 21:
-                    plant(client)
+                plant(client) if number == 21 else usual()
     return path
 
 
@@ -216,6 +222,11 @@ def test_a_garbage_collection_is_named(tmp_path):
 def test_a_sleep_is_named(tmp_path):
     [reason] = reasons_for(tmp_path / "run.bin", lambda _: time.sleep(0.3)).values()
     assert (reason.kind, "asleep" in reason.text, reason.value > 290_000_000) == ("off_cpu", True, True)
+
+
+def test_a_longer_wait_than_usual_is_no_wait_for_a_core(tmp_path):
+    path = plant_in_the_21st(tmp_path / "run.bin", lambda _: time.sleep(0.5), lambda: time.sleep(0.001))
+    assert "probably asleep" in reasons_in(path)["off_cpu"].text
 
 
 def test_a_wait_for_the_cpu_is_named(tmp_path):

@@ -24,6 +24,7 @@ _SURE_STALL = math.log(2)  # among inferences that are too few to have a spread
 _FAR_BEYOND = math.log(4)  # over nine in ten of its peers, which no spread excuses
 _COLD = math.log(1.3)  # over like work, for a first call that is also slower than all its peers
 _SHORTEST_BURST = 3
+_MORE_THAN_ITS_WORK = math.log(1.3)  # beyond which its work is only part of the story
 _OTHER_WORK = math.log(1.15)  # how far from the median an expected time is, before that is worth saying
 
 
@@ -243,10 +244,13 @@ class Course:
         def accounts_for(usual_ns: int) -> bool:
             return took > usual_ns and math.log(expected / max(usual_ns, 1)) >= least
 
+        work, is_partly = workload.describe(index), math.log(max(took, 1) / expected) >= _MORE_THAN_ITS_WORK
+        rest = f". Such work takes {duration(round(expected))}, and the rest is within the ordinary spread" * is_partly
         if accounts_for(workload.family_median(index)):
-            return f"Its work explains that: {workload.describe(index)}.", self._baselines.typical_work(index, workload)
+            typical = self._baselines.typical_work(index, workload)
+            return f"Its work explains {'part of ' * is_partly}that: {work}{rest}.", typical
         if accounts_for(self._median):
-            return f"Its work explains why it is slower than most: {workload.describe(index)}.", like
+            return f"Its work explains {'in part ' * is_partly}why it is slower than most: {work}{rest}.", like
         return None
 
     def _burst_around(self, index: int) -> tuple[int, int]:

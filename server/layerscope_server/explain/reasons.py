@@ -34,14 +34,15 @@ def reasons(snapshot: Snapshot, ours: Array, theirs: Array, excess: int, meanwhi
     return found
 
 
-def _why_off(more: Mapping[Usage, int]) -> str:
+def _why_off(more: Mapping[Usage, int], all_waits: int) -> str:
     """The system counts how often a thread left the CPU for either reason, and not for how long."""
     preemptions, waits = more[Usage.PREEMPTIONS], more[Usage.WAITS]
-    if not waits:
+    if all_waits and preemptions * _LONGEST_TURN_NS < _LEAST_SHARE * more[Usage.OFF_CPU]:
+        return f", {'probably ' * (not waits)}asleep or waiting for a lock, the GIL, I/O or a device"
+    if not all_waits:
         return ", waiting for a core"
-    if preemptions * _LONGEST_TURN_NS < _LEAST_SHARE * more[Usage.OFF_CPU]:
-        return ", asleep or waiting for a lock, the GIL, I/O or a device"
-    return f": it lost its core {plural(preemptions, 'more time')} than usual, and blocked {plural(waits, 'more time')}"
+    blocked = f"blocked {plural(waits, 'more time')}" if waits else "may have blocked for longer"
+    return f": it lost its core {plural(preemptions, 'more time')} than usual, and {blocked}"
 
 
 def _from_usage(used: Mapping[str, int], usual: Mapping[str, int], excess: int) -> Iterator[Reason]:
@@ -57,7 +58,8 @@ def _from_usage(used: Mapping[str, int], usual: Mapping[str, int], excess: int) 
         yield reason("gc", Usage.GC, f"Python's garbage collection took {time(Usage.GC)}.")
     # A collection on another thread keeps this one off the CPU as well.
     if more[Usage.OFF_CPU] - more[Usage.GC] >= _LEAST_SHARE * excess:
-        yield reason("off_cpu", Usage.OFF_CPU, f"Its thread was off the CPU for {time(Usage.OFF_CPU)}{_why_off(more)}.")
+        why = _why_off(more, used[Usage.WAITS])
+        yield reason("off_cpu", Usage.OFF_CPU, f"Its thread was off the CPU for {time(Usage.OFF_CPU)}{why}.")
     faults, unexplained = more[Usage.PAGE_FAULTS], excess - max(more[Usage.GC], more[Usage.OFF_CPU])
     are_many = faults >= max(_FEWEST_FAULTS, usual[Usage.PAGE_FAULTS])
     if are_many and min(unexplained, faults * _DEAREST_FAULT_NS) >= _LEAST_SHARE * excess:
