@@ -1,9 +1,11 @@
 """Requests: the figures of generation, a service's routes, and a warm-up of whole requests."""
 
 import json
+import re
 
 import pytest
 
+from layerscope_protocol.labels import AWAITING_TURN
 from layerscope_server.api import Views
 from tests import reports
 from tests.planted import START_NS, connect, explained
@@ -73,6 +75,22 @@ def test_scoring_texts_or_repeating_one_step_is_no_generation(tmp_path):
     assert [(each["generation"], each["inferences"]["count"]) for each in networks] == [(None, 3), (None, 3)]
 
 
+@pytest.mark.parametrize(("around", "tokens"), [("request", None), ("generate", 2)])
+def test_a_request_of_one_call_generates_only_if_it_was_asked_to(tmp_path, around, tokens):
+    found = generation(generating(tmp_path / "run.bin", [8, 8], new=1, name=around))
+    assert (found and found["generated_tokens"]) == tokens
+
+
+def test_each_prompt_of_a_pipeline_has_a_time_to_its_first_token(tmp_path):
+    with connect(tmp_path / "run.bin") as client, client.span("pipeline", start_ns=START_NS, end_ns=2 * START_NS):
+        model = Generator(client)
+        for prompt in 2, 400:
+            model.sequence(prompt, 3)
+    found = generation(tmp_path / "run.bin")
+    first = found["first_token"]
+    assert (found["requests"], first["min_ns"], first["max_ns"], found["next_token"]["count"]) == (1, 2500, 400_500, 4)
+
+
 def test_interleaved_sequences_are_told_apart_by_their_request(tmp_path):
     with connect(tmp_path / "run.bin") as client:
         model = Generator(client)
@@ -122,6 +140,35 @@ def test_a_slower_encoder_fails_the_check(tmp_path):
     )
     summary = json.loads(run("diff", base, new, "--fail-above", 5, "--format", "json", status=1).stdout)["summary"]
     assert summary.endswith(", encoder of model, phase=encode (+100.0%).")
+
+
+def with_pauses(path, pause_ns, name):
+    """Each decode step comes after a span of this name and length."""
+    with connect(path) as client:
+        model = Generator(client)
+        for _ in range(14):
+            model.sequence(2, 1)
+            for context in range(2, 6):
+                client.record(name, model.now, model.now + pause_ns)
+                model.now += pause_ns
+                model.step(model.decoder, DECODE_NS, phase="decode", tokens=1, context=context)
+    return path
+
+
+def test_more_time_between_steps_fails_the_check_unless_it_is_layerscopes_own(tmp_path):
+    base = with_pauses(tmp_path / "base.bin", 0, "sampling")
+    new, waiting = (with_pauses(tmp_path / f"{len(name)}.bin", 2100, name) for name in ("sampling", AWAITING_TURN))
+    text = run("diff", base, new, "--fail-above", 5, status=1).stdout
+    assert "Slower by more than 5%: the time for each token of model, phase=decode (+20.0%)." in text
+    assert re.search(r"\(with time between\) +FAILS +10.5 us +12.6 us", text)
+    assert "time between" not in run("diff", base, waiting, "--fail-above", 5, "--fail-undecided").stdout
+
+
+def test_every_command_says_that_layerscope_held_requests_up(tmp_path):
+    run("import", with_pauses(tmp_path / "run.bin", 1000, AWAITING_TURN))
+    run("archive", "--to", archive := (tmp_path / "archive").as_uri())
+    for command in ["report"], ["explain"], ["fleet", "--from", archive]:
+        assert "held requests up for 56.0 us, while another command had its turn" in run(*command).stdout
 
 
 def test_a_stray_call_of_a_module_does_not_keep_the_check_from_passing(tmp_path):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layerscope_protocol.attributes import Key
+from layerscope_protocol.attributes import GENERATE, PIPELINE, Key
 from layerscope_server.query.durations import Array, times_of
 from layerscope_server.query.requests import DECODE, ENCODE, PREFILL, Requests
 from layerscope_server.report.model import Generation
@@ -39,8 +39,9 @@ def generated_in(requests: Requests, selected: Array) -> Iterator[tuple[int, Gen
     owners = np.full(len(of), -1)
     decoding = steps[requests.phases[steps] != ENCODE]
     owners[of[decoding]] = work.networks[decoding]  # the last of each request stays
-    # One call with no span around it and no further step, as when a text is scored, generates nothing.
-    generates = ~work.is_inference | np.isin(np.arange(len(of)), of[decoding[of[decoding] != decoding]])
+    # One call with no further step, as when a text is scored, generates nothing unless it was asked to.
+    steps_of = np.bincount(of[decoding], minlength=len(of))
+    generates = work.names.equals(GENERATE) | work.names.equals(PIPELINE) | (steps_of > 1)
     generates &= np.isin(np.arange(len(of)), of[requests.phases == DECODE]) | work.declared_requests
     for network in np.unique(owners[generates & (owners != -1)]).tolist():
         own = steps[(owners[of[steps]] == network) & generates[of[steps]]]
@@ -63,6 +64,11 @@ def _of_steps(requests: Requests, network: int, steps: Array) -> Generated:
     yields = (phases == DECODE) | ((phases == PREFILL) & ~goes_on)
     first = np.flatnonzero(yields)[np.unique(of[yields], return_index=True)[1]]
     first = first[phases[first] == PREFILL]
+    # A pipeline takes its prompts one by one, so a later one's turn comes as the one before ends.
+    earlier, again = np.flatnonzero(yields)[:-1], np.flatnonzero(yields)[1:]
+    is_next = (of[earlier] == of[again]) & (phases[earlier] == DECODE) & (phases[again] == PREFILL)
+    is_next &= work.names.equals(PIPELINE)[of[again]]
+    first_tokens = np.append(ends[first] - work.starts[of[first]], (ends[again] - ends[earlier])[is_next])
     # Where steps were sampled out, the context jumps.
     has_gap = np.append(False, context[1:] > context[:-1] + tokens[:-1])
     later = np.flatnonzero(follows & (phases == DECODE) & np.append(False, yields[:-1]) & ~has_gap)
@@ -85,7 +91,7 @@ def _of_steps(requests: Requests, network: int, steps: Array) -> Generated:
         requests=len(places),
         prompt_tokens=int(np.where(has_own & ~np.isnan(prompt), prompt, counted_prompt).sum()),
         generated_tokens=int(np.where(has_own, new, counted_new).sum()),
-        first_tokens=(ends[first] - work.starts[of[first]]).clip(0),
+        first_tokens=first_tokens.clip(0),
         next_tokens=np.where(steps_a_token < 1, (gaps * steps_a_token).astype(np.int64), gaps).clip(0),
         total_ns=sum(lengths.tolist()),
         inference_ns=sum(inference_times(requests, requests.nearest, places, lengths).tolist()),
