@@ -6,7 +6,7 @@ import re
 import pytest
 
 import layerscope
-from tests import reports
+from tests import planted, reports
 from tests.fleet.fleets import record, segments, steady
 from tests.planted import explained
 from tests.program import report, run
@@ -120,3 +120,8 @@ def test_a_flag_is_the_same_wherever_it_is():
 
     wanted = help_of("report")
     assert all(help_of(command) == wanted for command in ("diff", "explain", "export", "fleet", "view"))
+
+
+def test_the_first_of_several_recordings_is_called_a_mean(tmp_path):
+    paths = [planted.record(tmp_path / f"{first}.bin", [[first], [1000], [1000]]) for first in (2600, 4600)]
+    assert "mean of the first 4.00 us; the rest p50 1.40 us" in run("report", ",".join(map(str, paths))).stdout

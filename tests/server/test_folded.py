@@ -1,5 +1,6 @@
 """A large model in each command's answer."""
 
+import contextlib
 import csv
 import io
 import json
@@ -7,8 +8,11 @@ import shlex
 
 import pytest
 
+from layerscope_server.report.compute import build_report
+from layerscope_server.report.model import median_self_times
 from tests import planted, reports, trees
 from tests.program import run
+from tests.selections import selected
 from tests.trees import HEAD_NS, OWN_NS, PARTS
 
 MLP_NS = sum(time for name, time in PARTS.items() if name.startswith("mlp"))
@@ -141,6 +145,34 @@ def test_chance_makes_no_twin_stand_out(tmp_path, odd, others, stands_out):
     assert [finding["kind"] for finding in network["findings"]] == ["stands_out"] * stands_out
 
 
+def test_a_twin_that_runs_in_few_inferences_has_its_own_time_in_the_finding(tmp_path):
+    with planted.connect(path := tmp_path / "run.bin") as client:
+        network = client.network("net")
+        encoder, decoder = planted.chain(network, [f"encoder.{at}" for at in range(4)]), network.layer("decoder")
+        windows = planted.play(network, encoder, [[1000, 1000, 9000, 1000]] * 10)
+        planted.play(network, [decoder], [[1000]] * 50, now=windows[-1][1])
+    texts = [
+        each["text"] for each in reports.of(path, warmup=0)["networks"][0]["findings"] if each["kind"] == "stands_out"
+    ]
+    assert [text.partition(": ")[2] for text in texts] == ["9.00 us each time it runs, against 1.00 us."]
+
+
+def test_a_container_is_not_given_the_time_of_the_layers_in_it(tmp_path):
+    """A list of modules never runs. And each layer here is slow in turn, so their medians add up to too little."""
+    with planted.connect(path := tmp_path / "run.bin") as client:
+        network, now = client.network("net"), planted.START_NS
+        stage = network.layer("stage")
+        layers = planted.chain(network, "abc", parent=network.layer("stage.layers", parent=stage))
+        for number in range(12):
+            with network.inference(start_ns=now, end_ns=now + 7100), stage.run(start_ns=now, end_ns=now + 7100):
+                for at, layer in enumerate(layers):
+                    layer.record(now, now := now + (5000 if at == number % 3 else 1000))
+            now += 10_000
+    with selected(path) as selection:
+        [found] = build_report(selection).networks
+    assert list(median_self_times(found).values()) == [100, 1000, 1000, 1000]
+
+
 def test_twins_of_other_sizes_may_differ(tmp_path):
     with planted.connect(path := tmp_path / "run.bin") as client:
         network = client.network("net")
@@ -171,6 +203,15 @@ def test_diff_explain_top_and_fleet_fold_too(model, tmp_path):
     [row] = [line.split() for line in apart.splitlines() if line.startswith("    attn")]
     assert sorted(row[2::2]) == ["481", "721"]
     assert int(next(line.split()[1] for line in apart.splitlines() if line.startswith("  head"))) == HEAD_NS // 1000
+
+
+def test_a_failed_run_is_not_told_to_open_another_window_of_node_times(tmp_path):
+    with planted.connect(path := tmp_path / "run.bin") as client:
+        network = client.network("net")
+        network.layer("conv", backend="CPUExecutionProvider")
+        with contextlib.suppress(ValueError), network.inference():
+            raise ValueError
+    assert "These inferences failed, and have no layer times." in run("report", path).stdout
 
 
 def test_a_source_with_no_operators_says_so(tmp_path):

@@ -54,8 +54,8 @@ def _explain(outlier: Outlier, network: Network, on_device: MeasuredNetwork) -> 
     snapshots = (member.extent.snapshot for member in on_device.members)
     outlier.recording = max(snapshots, key=lambda each: (each.manifest.started_unix_ns, each.id)).url or ""
     pools = {layer.id: on_device.layers.get((layer.id, layer.device_time)) for layer in network.layers}
-    medians = {layer: Times(**pool.times()).typical_ns for layer, pool in pools.items() if pool and pool.count}
+    times = {layer: Times(**pool.times()) for layer, pool in pools.items() if pool and pool.count}
     slower = outlier.p50_ns > outlier.usual_p50_ns
     outlier.layer, outlier.layer_ns = culprit(
-        median_self_times(network), median_self_times(network, medians), slower=slower
+        median_self_times(network), median_self_times(network, times), slower=slower
     )

@@ -15,7 +15,7 @@ SEPARATORS = "./"
 _STEP = re.compile(r"[./]*(?:[^./<(;]+(?:[./][0-9]+(?![^./]))*)?(?:[<(;].*|[./]+\Z)?", re.DOTALL)
 _INDEX = re.compile(r"(?<![^./])[0-9]+(?![^./])")
 _SUFFIX = re.compile(r"(?<=[_-])[0-9]+(?![^./])")
-_DEEPEST = 40  # of parents, and of a path's steps. It also ends a circle of parents, which only a damaged stream has.
+DEEPEST = 40  # of parents, and of a path's steps. It also ends a circle of parents, which only a damaged stream has.
 
 
 @dataclass(slots=True, eq=False)
@@ -59,7 +59,7 @@ def nest(layers: Sequence[DeclaredLayer]) -> Node:
             for node, layer in _fill(holder, own, is_whole_model and depth == 1, depth):
                 if children := [child for child in inside.get(layer.id, ()) if child.id not in placed]:
                     placed.update(child.id for child in children)
-                    waiting.append((node if depth < _DEEPEST else holder, children, min(depth + 1, _DEEPEST)))
+                    waiting.append((node if depth < DEEPEST else holder, children, min(depth + 1, DEEPEST)))
     return root
 
 
@@ -106,7 +106,7 @@ def _within(holder: Node, name: str, anew: bool) -> tuple[str, str]:
 
 def _steps(path: str, depth: int) -> tuple[str, ...]:
     steps = [step for step in _STEP.findall(path) if step] or [path]
-    most = max(_DEEPEST - 4 * depth, 1)
+    most = max(DEEPEST - 4 * depth, 1)
     return tuple(steps) if len(steps) <= most else (*steps[: most - 1], "".join(steps[most - 1 :]))
 
 

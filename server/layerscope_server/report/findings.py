@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from layerscope_server.query.tally import NONE, Use
-from layerscope_server.report.model import Finding, Layer, Network, shared_ns
+from layerscope_server.report.model import Finding, Layer, Network, holders, shared_ns
 from layerscope_server.text import duration, plural
 
 # From the slowest kind of backend to the fastest. One that matches none is compared with no other.
@@ -39,7 +39,8 @@ def _fallback(network: Network, ran: list[Layer]) -> Iterator[Finding]:
     tier_of = {backend: _tier(backend) for backend in {layer.backend for layer in ran}}
     if len(set(tier_of.values()) - {None}) < 2:
         return
-    containers = {layer.parent for layer in ran if not layer.device_time}
+    around = holders(network)
+    containers = {around[layer.id] for layer in ran if not layer.device_time}
     tiers = [
         (layer, tier)
         for layer in ran

@@ -10,6 +10,7 @@ from layerscope_server.query.definitions import titles
 from layerscope_server.query.durations import Times
 from layerscope_server.query.grouping import NO_GROUP
 from layerscope_server.query.machine import Setting
+from layerscope_server.query.nesting import DEEPEST
 from layerscope_server.report.cost_model import Efficiency, Memory
 from layerscope_server.text import inner_title
 
@@ -351,20 +352,35 @@ def weight(row: Layer | Group) -> int:
     return max(row.self_ns, row.device_ns)
 
 
-def median_self_times(network: Network, medians: Mapping[int, int] | None = None) -> dict[int, float]:
+def holders(network: Breakdown) -> dict[int, int | None]:
+    """For each layer that ran, the nearest around it that did too. A mere list of modules is never called."""
+    layers: dict[int | None, Layer] = {layer.id: layer for layer in network.layers}
+
+    def holder(parent: int | None) -> int | None:
+        for _ in range(DEEPEST):
+            if parent not in layers or layers[parent].count:
+                return parent
+            parent = layers[parent].parent
+        return None
+
+    return {layer.id: holder(layer.parent) for layer in network.layers if layer.count}
+
+
+def median_self_times(network: Network, others: Mapping[int, Times] | None = None) -> dict[int, float]:
     """What each layer costs an inference: its median less its children's, or else its kernels' if that is more.
 
-    `medians` stand in for the layers' own `p50_ns`, and a layer that they lack is left out.
+    Medians do not add up, so one that has children gets no more than its mean self time. `others` stand in for the
+    layers' own times, and a layer that they lack is left out.
     """
-    if medians is None:
-        medians = {layer.id: layer.typical_ns for layer in network.layers if layer.count}
-    layers = [layer for layer in network.layers if layer.id in medians and network.inferences.with_layers]
-    whole = {layer.id: medians[layer.id] * layer.count / network.inferences.with_layers for layer in layers}
-    inside = defaultdict[tuple[int | None, bool], float](float)
+    times = {layer.id: layer for layer in network.layers if layer.count} if others is None else others
+    layers = [layer for layer in network.layers if layer.id in times and network.inferences.with_layers]
+    runs = {layer.id: layer.count / network.inferences.with_layers for layer in layers}
+    around, inside = holders(network), defaultdict[tuple[int | None, bool], float](float)
     for layer in layers:
-        inside[layer.parent, layer.kernel] += whole[layer.id]
-    return {
-        layer.id: max(whole[layer.id] - inside[layer.id, False], inside[layer.id, True])
-        for layer in layers
-        if not layer.kernel
-    }
+        inside[around.get(layer.id), layer.kernel] += times[layer.id].typical_ns * runs[layer.id]
+
+    def on_host(id_: int) -> float:
+        own, whole = times[id_], times[id_].typical_ns * runs[id_]
+        return min(whole - inside[id_, False], own.self_ns / own.count * runs[id_]) if (id_, False) in inside else whole
+
+    return {layer.id: max(on_host(layer.id), inside.get((layer.id, True), 0)) for layer in layers if not layer.kernel}

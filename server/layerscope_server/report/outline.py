@@ -263,8 +263,11 @@ def _inferences(inferences: Inferences) -> Iterator[str]:
     yield f"{plural(inferences.count, 'inference')} in {duration(inferences.total_ns)}{failed}"
     if (rest := inferences.rest).count:
         figures = f"p50 {duration(rest.p50_ns)}, p99 {duration(rest.p99_ns)}, max {duration(rest.max_ns)}"
+        first = "mean of the first" if inferences.count - rest.count > 1 else "first"
         yield (
-            figures if rest.count == inferences.count else f"first {duration(inferences.first_ns)}; the rest {figures}"
+            figures
+            if rest.count == inferences.count
+            else f"{first} {duration(inferences.first_ns)}; the rest {figures}"
         )
 
 

@@ -63,6 +63,8 @@ def add_layers(
 def why_no_layers(network: Breakdown) -> list[str]:
     if network.other.other_layers_ns:
         return ["None of the chosen layers ran in these inferences."]
+    if network.layers and 0 < network.inferences.count == network.inferences.failed:
+        return ["These inferences failed, and have no layer times."]
     if any((layer.backend or "").endswith("ExecutionProvider") for layer in network.layers):
         return [
             "ONNX Runtime times nodes only in a window of runs, by default its first. "

@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from layerscope_server.query.durations import Times
 from layerscope_server.query.tree import Block, Member, Tree, total
-from layerscope_server.report.model import Finding, Network, median_self_times
+from layerscope_server.report.model import Finding, Network, holders, median_self_times
 from layerscope_server.text import Unknown, duration
 
 _FEWEST, _FEWEST_INFERENCES = 3, 10  # the first is of twins
@@ -38,9 +39,11 @@ def standing_out(network: Network, tree: Tree) -> Iterator[Finding]:
     ran = [layer for layer in network.layers if layer.count]
     checks = [{x.id: (x.total_ns - x.max_ns) // (x.count - 1) if x.count > 1 else x.total_ns for x in ran}]
     checks += [{x.id: x.min_ns for x in ran}] * (inferences < _MANY_INFERENCES)
-    by_other_measures = [tree.running(median_self_times(network, times)) for times in checks]
-    holders = {layer.parent for layer in network.layers if layer.count}
-    work = {layer.id: (layer.shapes, layer.count) for layer in network.layers if layer.id not in holders}
+    others = ({x.id: Times(count=x.count, self_ns=x.self_ns, p50_ns=each[x.id]) for x in ran} for each in checks)
+    by_other_measures = [tree.running(median_self_times(network, times)) for times in others]
+    counts = {layer.id: layer.count for layer in ran}
+    containers = set(holders(network).values())
+    work = {layer.id: (layer.shapes, layer.count) for layer in network.layers if layer.id not in containers}
 
     def odd_ones(block: Block) -> Iterator[_Odd]:
         # A ResNet's stages are twins by name, but only those of the same sizes should take the same time.
@@ -68,10 +71,13 @@ def standing_out(network: Network, tree: Tree) -> Iterator[Finding]:
         telling = (odd for odd in related if odd.excess >= _EXPLAINS * worst.excess)
         excess, usual, twins, member = min(telling, key=lambda odd: odd.member.end - odd.member.start)
         name = tree.layers[member.start].name if member.is_layer else member.path
+        layers = [layer.id for layer in tree.layers[member.start : member.end]]
+        runs = min(max(counts.get(id_, 0) for id_ in layers), inferences)  # An encoder runs in few of them.
+        took, theirs = (duration(time * inferences / runs) for time in (usual + excess, usual))
         yield Finding(
             kind="stands_out",
             text=f"{name} takes {(usual + excess) / usual:,.1f} times as long as its {twins:,} twins: "
-            f"{duration(usual + excess)} in an inference, against {duration(usual)}.",
+            f"{took} {'in an inference' if runs == inferences else 'each time it runs'}, against {theirs}.",
             time_ns=round(excess * inferences),
-            layers=[layer.id for layer in tree.layers[member.start : member.end]],
+            layers=layers,
         )
