@@ -102,7 +102,8 @@ def whisper():
 
 def t5(delay="0"):
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(T5)
-    model.encoder.final_layer_norm.register_forward_hook(lambda *_: time.sleep(float(delay)))
+    if float(delay):  # Even a sleep of 0 gives up the core, which would be noise in so brief a layer.
+        model.encoder.final_layer_norm.register_forward_hook(lambda *_: time.sleep(float(delay)))
     for _ in range(20):
         timed(model.generate, ids(1, 9), **LENGTH)
 
@@ -150,8 +151,8 @@ def exported(path):
 
     session = onnxruntime.InferenceSession(Path(path))
 
-    def generate(length):
-        given, past, context = ids(1, length).numpy(), np.zeros((12, 1, 12, 0, 64), "f"), 0
+    for length in 3, 40:
+        given, past, context, times = ids(1, length).numpy(), np.zeros((12, 1, 12, 0, 64), "f"), 0, []
         for _ in range(NEW):
             end = context + given.shape[1]
             feed = {
@@ -159,11 +160,12 @@ def exported(path):
                 "attention_mask": np.ones((1, end), "int64"),
                 "position_ids": np.arange(context, end)[None],
             }
-            logits, *past = session.run(None, feed | dict(zip(_cache_names("past_key_values"), past, strict=True)))
+            feed |= zip(_cache_names("past_key_values"), past, strict=True)
+            times.append(time.perf_counter())
+            logits, *past = session.run(None, feed)
+            times.append(time.perf_counter())
             given, context = logits[:, -1:].argmax(-1), end
-
-    for length in 3, 40:
-        timed(generate, length)
+        stopwatch.append(times[-1] - times[0])  # With no span around them, a request is only its steps.
 
 
 if __name__ == "__main__":
