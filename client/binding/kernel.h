@@ -162,7 +162,7 @@ PyObject *span_set(PyObject *self, PyObject *const *arguments, Py_ssize_t count)
 /* usage.c */
 enum { MEMORY_SAMPLE_NS = 4000000 };
 void usage_sample(Span *inference, int64_t time);
-void usage_begin(Span *span, int64_t start);
+int64_t usage_begin(Span *span, int64_t start);
 void usage_end(Span *span, int64_t end);
 PyObject *time_collection(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
 

@@ -110,7 +110,7 @@ static inline bool push_start(Span *span, uint64_t head, int workloads)
     *record = (Record){guid, root, head, subject, 0, span->thread, (uint8_t)site->kind, span->lane, span->device};
     record->time = span->start < 0 ? span_time() : span->start;
     if (site->kind == INFERENCE && span->start < 0 && queue->measures_usage)
-        usage_begin(span, (int64_t)record->time);
+        record->time = usage_begin(span, (int64_t)record->time);
     return true;
 }
 

@@ -66,15 +66,19 @@ void usage_sample(Span *inference, int64_t time)
     inference->peak = Py_MAX(inference->peak, resident);
 }
 
-void usage_begin(Span *span, int64_t start)
+/* Gives the inference's start, which is after any reading. */
+int64_t usage_begin(Span *span, int64_t start)
 {
-    if (start - latest.time >= BRIEF_NS)
+    if (start - latest.time >= BRIEF_NS) {
         read_latest();
+        start = span_time();
+    }
     span->measured = true;
     span->started_at = span->sampled_at = start;
     span->peak = 0;
     span->usage = latest;
     span->usage.gc = collected_ns;
+    return start;
 }
 
 static void push_usage(Span *span, const char *key, int64_t value)

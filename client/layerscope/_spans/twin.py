@@ -421,7 +421,8 @@ class Span:
         if start < 0:
             start = monotonic_ns()
             if site.kind == INFERENCE and queue.measures_usage:
-                details.usage = reading_at(start), start
+                reading = reading_at(start)
+                details.usage = reading, (start := monotonic_ns())
         queue._records += _pack(guid, place.root, head, subject, start, place.thread, site.kind, place.lane, device)
         for key, value in list(details.attributes.items()) if details.attributes else ():
             self._add_attribute(queue, key, value)

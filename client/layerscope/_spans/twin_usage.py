@@ -59,6 +59,7 @@ def _resident_bytes() -> int:
 
 
 def reading_at(start_ns: int) -> Reading:
+    """Asking for the CPU time makes Linux see that a time slice is over. So an inference starts only after this."""
     latest = _latest.reading
     return latest if start_ns - latest.time_ns < BRIEF_NS else _read()
 
