@@ -126,6 +126,7 @@ def make():
 x = torch.ones(2, 3)
 torch.compile(make(), backend="eager", fullgraph=True)(x)
 torch.export.export(make(), (x,))
+torch.onnx.export(make(), (x,), "model.onnx", dynamo=False)
 torch.jit.script(make())(x)
 make()(x).sum().backward()
 """

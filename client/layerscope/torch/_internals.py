@@ -25,7 +25,11 @@ swap_compiler_callback = _part("_C._dynamo.eval_frame.set_eval_frame")
 _is_compiling, _is_tracing = _part("compiler.is_compiling"), _part("jit.is_tracing")
 _backward_pass = _part("_C._current_graph_task_id")
 _part("nn.Module._compiled_call_impl")
-_OF_AN_EXPORT = "torch.onnx._internal.exporter._flags", "torch.onnx._globals"
+_OF_AN_EXPORT = (
+    "torch.onnx._internal.exporter._flags",
+    "torch.onnx._internal.torchscript_exporter._globals",
+    "torch.onnx._globals",
+)
 
 
 def is_no_real_call() -> bool:
