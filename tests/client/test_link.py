@@ -150,7 +150,8 @@ def test_cuts_at_random_lose_and_double_nothing(connect, collector, queue_bytes)
         while True:
             peer = collector.accept(stored=stored)
             peer.confirms, durable = True, len(peer.data)
-            for _ in range(dice.randrange(30)):
+            # The first three end too soon to take the whole stream.
+            for _ in range(dice.randrange(30 if len(collector.peers) > 3 else 2)):
                 beats = peer.heartbeats
                 if peer.ended or not peer.read(dice.randrange(1, queue_bytes // 4)):
                     break
