@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import layerscope
+from layerscope_server.api import Views
 from layerscope_server.errors import InputError
 from layerscope_server.importers import files
 from layerscope_server.store import captures
@@ -115,6 +116,15 @@ def test_wall_clock_values_that_slid_into_a_kernels_array_are_put_back():
     layer = event([2, 1000], [100, 1003], [102], kernels=[[50, 6], [7, 3]])
     found = rows(document(event([9, 9], [99, 999], ClPadWorkload_Execute=layer)), "name", "count", "total_ns")
     assert found == [("ClPadWorkload", 2, 5000), ("k0", 1, 50_000), ("k1", 2, 13_000)]
+
+
+def test_a_gpus_kernels_wait_for_those_of_earlier_layers(tmp_path):
+    first, second = (event([2], [start], kernels=[[50], [7]]) for start in (100, 103))
+    inference = event([200], [99], ClPadWorkload_Execute=first, ClAddWorkload_Execute=second)
+    (path := tmp_path / "profile.json").write_bytes(document(inference))
+    with Views(path) as views:
+        starts = [row[0] for row in views.spans.filter("device_time").order("start_ns").select("start_ns").fetchall()]
+    assert [start - starts[0] for start in starts] == [0, 50_000, 57_000, 107_000]
 
 
 @pytest.mark.parametrize("name", ['a"b\\c', "dense\\bias", "ends\\", '": {', "卷积 1.000000", "x_RefY_Execute"])

@@ -96,6 +96,7 @@ class NetworkWriter:
         self._writer, self._events = writer, events
         self._shift = max(0, -_earliest(events))
         self._guid = 0
+        self._device_busy_until = -_LATEST
         self._layers: dict[tuple[int, Hashable], tuple[int, str]] = {}
 
     def write(self) -> Iterator[None]:
@@ -112,6 +113,7 @@ class NetworkWriter:
             span = self._start(LOAD, self._network(), parent, event)
         elif _is_inference(event):
             span = self._start(INFERENCE, self._network(), parent, event)
+            self._device_busy_until = -_LATEST
             self._inside(event.children, span, 0, "")
         else:
             span = self._start(EXECUTION, self._writer.span_name(event.label), parent, event)
@@ -126,6 +128,9 @@ class NetworkWriter:
             elif event.label.endswith("_CreateWorkload") or (event.label in _AROUND_LAYERS and not container):
                 self._outside(event, parent)
             else:
+                if event.device:  # Its start is unknown. A GPU's layer only queues it, behind the earlier layers'.
+                    event.start = max(event.start, self._device_busy_until)
+                    self._device_busy_until = event.start + event.duration
                 key = container, event.key
                 layer, its_backend = self._layers.get(key) or self._declare(event, container, backend)
                 self._layers[key] = layer, its_backend
