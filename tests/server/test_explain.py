@@ -227,3 +227,10 @@ def test_every_real_source_agrees_with_its_report(source):
     ]
     assert sorted((x.count, x.median_ns, x.inferences[0].duration_ns) for x in explanation.networks) == sorted(wanted)
     assert json.loads(json.dumps(dataclasses.asdict(explanation), allow_nan=False))["loss"] == report["loss"]
+
+
+def test_frequent_stalls_are_not_taken_for_shifts():
+    chance = np.random.default_rng(7)
+    steady, stalled = chance.uniform(180_000, 220_000, (100, 200)), chance.uniform(5e6, 3e7, (100, 200))
+    runs = np.where(chance.random((100, 200)) < 0.3, stalled, steady)
+    assert sum(len(stretches(durations)) > 1 for durations in runs) <= 2

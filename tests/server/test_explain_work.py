@@ -178,9 +178,9 @@ def test_work_that_explains_only_part_of_the_time_is_said_to(tmp_path):
     assert ("explains that: 64 tokens" in usual, "explains part of that: 64 tokens" in slower) == (True, True)
 
 
-def test_no_spread_excuses_an_inference_far_beyond_all_others(tmp_path):
+def test_no_spread_excuses_an_inference_far_beyond_the_median(tmp_path):
     """Half of them waited for a core, as on a crowded machine."""
-    microseconds = [500, 7000, 500, 3600, 500, 8200, 1300, 500, 16_700, 500] * 3
+    microseconds = [500, 4000, 500, 3600, 500, 4200, 1300, 500, 4700, 500] * 3
     microseconds[20] = 300_000
     [network] = explained(with_work(tmp_path / "run.bin", [(1000 * x, {}) for x in microseconds]), slowest=2).networks
     assert (network.stalls, [each.pattern for each in network.inferences]) == (1, ["stall", "ordinary"])

@@ -34,6 +34,7 @@ from layerscope_server.store.snapshot import Snapshot
 from layerscope_server.text import each_once, plural
 
 _MOST_RECORDINGS = 10
+_MORE_THAN_ALL = 1.2  # of an excess, allowing for rounding and noise
 # The inferences that stand for the usual. There are fewer if they would hold more spans than this in all.
 _MOST_USUAL, _FEWEST_USUAL, _MOST_SPANS = 51, 5, 100_000
 
@@ -193,6 +194,8 @@ def _conclusions(evidence: Evidence) -> Iterator[str]:
     yield from (reason.text for reason in evidence.reasons)
     if main := [cause for cause in evidence.causes if cause.share >= MAIN_CAUSE]:
         yield f"Of the difference, {' and '.join(f'{cause.share:.0%} is in {cause.title}' for cause in main)}."
+        if sum(cause.share for cause in main) > _MORE_THAN_ALL:
+            yield "That is more than all of it, as other parts were faster than usual, or these ran side by side."
     elif blocks := _main_blocks(evidence.tree):
         yield f"Of the difference, {' and '.join(f'{block.share:.0%} is in {block.name}' for block in blocks)}."
     elif evidence.causes and not (isinstance(evidence, Inference) and evidence.pattern == Pattern.WORK):

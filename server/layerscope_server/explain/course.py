@@ -21,7 +21,7 @@ from layerscope_server.text import duration
 _MOST_SHIFTS = 4
 _STALL_SPREADS, _LEAST_STALL = 4.5, math.log(1.1)
 _SURE_STALL = math.log(2)  # among inferences that are too few to have a spread
-_FAR_BEYOND = math.log(4)  # over nine in ten of its peers, which no spread excuses
+_FAR_BEYOND = math.log(10)  # which no spread excuses
 _COLD = math.log(1.3)  # over like work, for a first call that is also slower than all its peers
 _SHORTEST_BURST = 3
 _MORE_THAN_ITS_WORK = math.log(1.3)  # beyond which its work is only part of the story
@@ -130,10 +130,8 @@ class Course:
             begin = stretch.begin if place else 0  # a chosen inference may be in the warm-up
             own = over[begin : stretch.end]
             peers = own[~self.series.failed[begin : stretch.end]]
-            others = peers if len(peers) else own
-            limit = max(min(_STALL_SPREADS * spread(others), np.quantile(others, 0.9) + _FAR_BEYOND), _LEAST_STALL)
-            if len(peers) < SHORTEST:
-                limit = min(limit, _SURE_STALL)
+            limit = max(_STALL_SPREADS * spread(peers if len(peers) else own), _LEAST_STALL)
+            limit = min(limit, _SURE_STALL if len(peers) < SHORTEST else _FAR_BEYOND)
             self._stalled[begin : stretch.end] = own > limit
         if workload := self._workload:
             for index in (each for each in self._firsts if over[each] > _COLD):

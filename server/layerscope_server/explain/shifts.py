@@ -1,5 +1,6 @@
 """Splits a network's inferences into stretches at different levels, which single stalls do not disturb."""
 
+import functools
 import itertools
 import math
 from typing import NamedTuple
@@ -17,6 +18,7 @@ _SMALLEST_BLOCK, _MOST_BLOCKS = 5, 600
 _PENALTY = 3  # for one more stretch, in variances of a block times the logarithm of their count
 _LEAST_ERRORS = 6  # standard errors between two levels. It is high because the cut was chosen to make it so.
 _LEAST_WANDERS = 4.5  # the same, for the error that the whole run's correlation gives
+_LEAST_BY_RANK = 4  # the same, by Mann and Whitney's test. Many stalls, close together by chance, pass the other two.
 _LAG, _MOST_MEMORY, _MOST_LOOKED_AT = 6, 0.95, 20_000
 _MAD_TO_SIGMA = 1.4826
 
@@ -112,9 +114,18 @@ def _sharpen(logs: Array, edges: list[int], reach: int) -> list[int]:
 def _merge(durations: Array, edges: list[int], wander: _Wander) -> list[int]:
     """Remove the weakest edge, until each one left is large, lasting and beyond doubt."""
 
+    def sample(start: int, end: int) -> Array:
+        return durations[start : end : 1 + (end - start) // 2000]  # enough for a level, and keeps the merging quick
+
+    @functools.cache
+    def ranks_agree(start: int, edge: int, end: int) -> bool:
+        before, after = np.sort(sample(start, edge)), sample(edge, end)
+        slower = (before.searchsorted(after, "left") + before.searchsorted(after, "right")).mean() / 2 / len(before)
+        return bool(abs(slower - 0.5) < _LEAST_BY_RANK * math.sqrt((1 / len(before) + 1 / len(after)) / 12))
+
     def level(start: int, end: int) -> tuple[float, float]:
         """With the square of the distance that doubt about it can account for."""
-        times = durations[start : end : 1 + (end - start) // 2000]  # enough for a level, and keeps the merging quick
+        times = sample(start, end)
         if not (found := estimate(times) if end - start >= SHORTEST else None):
             return math.log(max(np.median(times), 1)), math.inf
         return found.log, max(_LEAST_ERRORS**2 * found.variance, _LEAST_WANDERS**2 * wander.of_a_mean(end - start))
@@ -123,7 +134,7 @@ def _merge(durations: Array, edges: list[int], wander: _Wander) -> list[int]:
     while weak := [
         (abs(second - first), i)
         for i, ((first, one), (second, other)) in enumerate(itertools.pairwise(levels))
-        if abs(second - first) < max(LEAST_CHANGE, math.sqrt(one + other))
+        if abs(second - first) < max(LEAST_CHANGE, math.sqrt(one + other)) or ranks_agree(*edges[i : i + 3])
     ]:
         _, i = min(weak)
         edges = edges[: i + 1] + edges[i + 2 :]
