@@ -11,7 +11,8 @@ from layerscope_server.diff.compute import compare
 from layerscope_server.diff.outline import present
 from layerscope_server.diff.sample import Round
 from layerscope_server.render import answer
-from tests.planted import START_NS, connect, noisy, summarised
+from tests import trees
+from tests.planted import START_NS, connect, noisy, record, summarised
 from tests.simulated import as_run
 
 TWINS = [f"h.{block}.{part}" for block in range(12) for part in ("attn", "norm", "mlp", "act")]
@@ -51,6 +52,23 @@ def test_an_added_layer_fails_the_check_however_the_machine_varies(random):
     assert "from added and removed layers alone (+" in diff.summary
     traded = {name: each for name, each in CHAIN.items() if name != "d"} | {"extra": ("Conv", 80)}
     assert on_uneven_machines(random, CHAIN, traded).outcome != "failed"
+
+
+def test_a_module_that_its_export_has_only_as_a_path_is_not_listed_as_removed(tmp_path):
+    module, export = (summarised(trees.write(tmp_path / f"{x}.bin", modules=x)) for x in (True, False))
+    diff = compare([module], [export])
+    assert {each.name for each in diff.networks[0].removed if each.is_shared_block} >= {"Model", "h.0", "h.0.mlp"}
+    assert "removed" not in written(diff)
+
+
+def test_the_summary_says_if_the_time_in_no_layer_is_slower(tmp_path):
+    times = [[100_000] * 2] * 30
+    base, new = (summarised(record(tmp_path / f"{x}.bin", times, gaps=np.full((30, 3), x))) for x in (1000, 2000))
+    diff = compare([base], [new], fail_above=5)
+    assert (diff.outcome, diff.summary.partition("%. ")[2]) == (
+        "passed",
+        "Slower, but not checked: the time in no layer (+100.0%).",
+    )
 
 
 def test_a_renamed_layer_keeps_its_partner(random):

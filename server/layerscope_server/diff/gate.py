@@ -51,6 +51,9 @@ def judge(diff: Diff, compared: Sequence[Compared], *, relative: bool) -> None:
     seen = [x.inference for x in diff.networks if x.outlook and x.outlook.seen_low_percent > limit]
     if seen and not slower:
         diff.summary += f" These runs do show {listed(diff, seen, figures=True)} slower{by}, but a rerun need not."
+    rests = [x.no_layer for x in diff.networks if x.no_layer and x.no_layer.verdict == Verdict.SLOWER]
+    if not slower and (rests := [x for x in rests if weighs(diff, x) and (x.low_percent or 0) > limit]):
+        diff.summary += f" Slower, but not checked: {listed(diff, rests, figures=True)}."
     if faster := [x for network in diff.networks for x in headline(network) if x.verdict == Verdict.FASTER]:
         diff.summary += f" Faster: {listed(diff, faster, figures=True)}."
     if diff.fail_above_percent is not None:

@@ -113,6 +113,10 @@ class Layout:
 
     def _unmatched(self, number: int, matched: set[int]) -> dict[int, Unmatched]:
         side, found = self._sides[number], {}
+        ours, theirs = (
+            {place[:end] for place in self._places[x].values() for end in range(len(place))} for x in (0, 1)
+        )
+        shared = ours & theirs
         for index, node in enumerate(side.graph.nodes):
             if index not in matched:
                 measures = max(
@@ -125,6 +129,7 @@ class Layout:
                     backend=side.backends[index],
                     time_ns=measures.time_ns,
                     share=measures.share,
+                    is_shared_block=self._places[number].get(index) in shared,
                 )
         return found
 

@@ -98,6 +98,8 @@ class Unmatched:
     share: float
     compared_in: str | None = None
     """The row of `replaced` that it is part of."""
+    is_shared_block: bool = False
+    """Both sides have layers inside it, as a PyTorch module and its export do. Only its self time is unmatched."""
 
 
 @dataclass(slots=True, kw_only=True)

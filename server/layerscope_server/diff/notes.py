@@ -12,6 +12,7 @@ _MOST_LAYERS, _FEWEST_LAYERS = 0.8, 4  # for saying that layers changed together
 _WHOLES = {
     Kind.INFERENCE: "the whole inference",
     Kind.EDITS: "the inference from added and removed layers alone",
+    Kind.NO_LAYER: "the time in no layer",
     Kind.TOKEN: "the time for each token",
 }
 

@@ -121,7 +121,7 @@ def about_its_times(diff: Diff, network: NetworkDiff) -> Iterator[str]:
         yield f"its times are {_ON_CPU}"
     with_layers = max((layer.new_count for layer in network.layers), default=0)
     if network.inference.new_count != with_layers and diff.paired and not network.means:
-        yield "the inference was timed without its layers, which add a little to its time"
+        yield "the inference was timed without its layers, as timing them adds to its time"
     if network.relative:
         yield "layers and blocks are scaled to the base's speed"
 
@@ -225,7 +225,7 @@ def _structure(network: NetworkDiff, everything: bool) -> Iterator[Section]:
     ]
     counts = {"moved": len(entries), "renamed": len(renamed)}
     for what, layers in ("added", network.added), ("removed", network.removed):
-        alone = [x for x in layers if not x.compared_in]
+        alone = [x for x in layers if not (x.compared_in or (x.is_shared_block and not everything))]
         entries += [(x.share, [x.title, what, x.op or "", x.backend or "", _time(x.time_ns)]) for x in alone]
         counts[what] = len(alone)
     lines = [", ".join(f"{count:,} {what}" for what, count in counts.items() if count)] * any(counts.values())

@@ -313,6 +313,7 @@ interface Change {
   suspect?: boolean;
   /** Of a layer that was renamed. */
   base_name?: string | null;
+  is_shared_block?: boolean;
   /** Of a layer that was added or removed: the row of kind `replaced` that it is part of. */
   compared_in?: string | null;
   /** These two are a block's. */

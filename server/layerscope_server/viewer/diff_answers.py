@@ -98,7 +98,8 @@ def _unmatched(network: NetworkDiff) -> Iterator[Json]:
     def row(layer: Unmatched, verdict: str, side: str) -> Json:
         times = {"base_ns": None, "new_ns": None, f"{side}_ns": layer.time_ns, f"{side}_backend": layer.backend}
         about = {"network": network.name, "name": layer.name, "title": layer.title, "op": layer.op}
-        return about | times | {"share": layer.share, "verdict": verdict, "compared_in": layer.compared_in}
+        place = {"compared_in": layer.compared_in, "is_shared_block": layer.is_shared_block}
+        return about | times | place | {"share": layer.share, "verdict": verdict}
 
     yield from (row(layer, "added", "new") for layer in network.added)
     yield from (row(layer, "removed", "base") for layer in network.removed)

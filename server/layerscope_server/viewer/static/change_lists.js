@@ -50,7 +50,7 @@ export function changedCard(confidence) {
 
 /** @param {ChangeRow} row */
 function editsTo(row) {
-  if (["added", "removed"].includes(row.verdict)) return [row.verdict];
+  if (["added", "removed"].includes(row.verdict)) return row.is_shared_block && !row.compared_in ? [] : [row.verdict];
   const isMoved = row.base_backend && row.new_backend && row.base_backend !== row.new_backend;
   return [...(isMoved ? ["moved"] : []), ...(row.base_name ? ["renamed"] : [])];
 }
