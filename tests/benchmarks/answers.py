@@ -48,6 +48,7 @@ def simulation():
     print("explain, 1,000 trials of 1,000 inferences")
     for memory in 0, 0.5, 0.9:
         print(f"  correlation {memory}: {_shares(simulated.shift_rates(1000, memory=memory))}")
+    print(f"  correlation 0, with further noise at 0.9: {_shares(simulated.shift_rates(1000, drift=0.1))}")
 
 
 def measured(*arguments):

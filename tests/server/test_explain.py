@@ -105,8 +105,9 @@ def test_how_often_shifts_are_right():
     assert rates["found"] >= 0.9
 
 
-def test_noise_that_wanders_is_not_taken_for_shifts():
-    assert simulated.shift_rates(150, 1000, memory=0.9)["false"] <= 0.02
+@pytest.mark.parametrize("noise", [{"memory": 0.9}, {"drift": 0.1}], ids=["alone", "under quick noise"])
+def test_noise_that_wanders_is_not_taken_for_shifts(noise):
+    assert simulated.shift_rates(150, 1000, **noise)["false"] <= 0.02
 
 
 def on_another_thread(work):

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ SHORTEST = 15
 """Inferences that a level has to last."""
 
 _SMALLEST_BLOCK, _MOST_BLOCKS = 5, 600
+_FEWEST_BLOCKS = 60  # from which to tell how they wander
 _PENALTY = 3  # for one more stretch, in variances of a block times the logarithm of their count
 _LEAST_ERRORS = 6  # standard errors between two levels. It is high because the cut was chosen to make it so.
 _LEAST_WANDERS = 4.5  # the same, for the error that the whole run's correlation gives
@@ -79,7 +81,12 @@ def stretches(durations: Array) -> list[Stretch]:
     noise = max(spread(np.diff(blocks)), spread(np.diff(logs)) / math.sqrt(size), LEAST_CHANGE / 20) ** 2 / 2
     penalty = _PENALTY * noise * math.log(len(blocks))
     edges = [size * edge for edge in _partition(blocks, penalty)[:-1]] + [count]
-    wander = _Wander.of(logs)
+    of_one, of_blocks = _Wander.of(logs), _Wander.of(blocks) if len(blocks) >= _FEWEST_BLOCKS else None
+
+    def wander(length: int) -> float:
+        """A slow swing hides under quick noise, and shows in the blocks."""
+        return max(of_one.of_a_mean(length), of_blocks.of_a_mean(max(length // size, 1)) if of_blocks else 0)
+
     edges = _merge(durations, _sharpen(logs, edges, size), wander)
     edges = _merge(durations, _sharpen(logs, edges, 2 * size), wander)
     return _join_ramps(logs, blocks, size, edges, penalty)
@@ -111,7 +118,7 @@ def _sharpen(logs: Array, edges: list[int], reach: int) -> list[int]:
     return edges
 
 
-def _merge(durations: Array, edges: list[int], wander: _Wander) -> list[int]:
+def _merge(durations: Array, edges: list[int], wander: Callable[[int], float]) -> list[int]:
     """Remove the weakest edge, until each one left is large, lasting and beyond doubt."""
 
     def sample(start: int, end: int) -> Array:
@@ -128,7 +135,7 @@ def _merge(durations: Array, edges: list[int], wander: _Wander) -> list[int]:
         times = sample(start, end)
         if not (found := estimate(times) if end - start >= SHORTEST else None):
             return math.log(max(np.median(times), 1)), math.inf
-        return found.log, max(_LEAST_ERRORS**2 * found.variance, _LEAST_WANDERS**2 * wander.of_a_mean(end - start))
+        return found.log, max(_LEAST_ERRORS**2 * found.variance, _LEAST_WANDERS**2 * wander(end - start))
 
     levels = [level(*pair) for pair in itertools.pairwise(edges)]
     while weak := [
