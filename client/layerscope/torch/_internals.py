@@ -25,20 +25,19 @@ swap_compiler_callback = _part("_C._dynamo.eval_frame.set_eval_frame")
 _is_compiling, _is_tracing = _part("compiler.is_compiling"), _part("jit.is_tracing")
 _backward_pass = _part("_C._current_graph_task_id")
 _part("nn.Module._compiled_call_impl")
-_OF_AN_EXPORT = (
-    "torch.onnx._internal.exporter._flags",
-    "torch.onnx._internal.torchscript_exporter._globals",
-    "torch.onnx._globals",
-)
+_OF_AN_EXPORT = "torch.onnx._internal.exporter._flags", "torch.onnx._globals"
+_OF_THE_OLD_EXPORTER = "torch.onnx._internal.torchscript_exporter._globals"
 
 
 def is_no_real_call() -> bool:
     """Whether a model is being traced or exported, or checkpointing is calling its modules again."""
     exporter, tracer = sys.modules.get("torch.onnx"), sys.modules.get("torch.fx._symbolic_trace")
     # Asking imports the exporter's flags, and an import under `torch.profiler` corrupts that profile. An export in
-    # any release has loaded one of these modules, or else left the tracer on.
+    # any release has loaded one of these modules, or else is the old exporter's, whose flag can be read as it is.
     may_export = exporter and any(name in sys.modules for name in _OF_AN_EXPORT)
     is_exported = may_export and getattr(exporter, "is_in_onnx_export", bool)()
+    old_flags = getattr(sys.modules.get(_OF_THE_OLD_EXPORTER), "GLOBALS", None)
+    is_exported = is_exported or getattr(old_flags, "in_onnx_export", False)
     is_exported = is_exported or getattr(tracer, "_is_fx_tracing_flag", False)
     return bool(_is_compiling() or _is_tracing() or _backward_pass() != -1 or is_exported)
 
