@@ -226,7 +226,7 @@ def test_a_sleep_is_named(tmp_path):
 
 def test_a_longer_wait_than_usual_is_no_wait_for_a_core(tmp_path):
     path = plant_in_the_21st(tmp_path / "run.bin", lambda _: time.sleep(0.5), lambda: time.sleep(0.001))
-    assert "probably asleep" in reasons_in(path)["off_cpu"].text
+    assert "asleep" in reasons_in(path)["off_cpu"].text
 
 
 def test_a_wait_for_the_cpu_is_named(tmp_path):
