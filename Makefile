@@ -3,7 +3,7 @@ PYTHON_3_13 ?= 3.13
 UV := $(or $(shell command -v uv),.tools/bin/uv)
 SYNC := $(UV) sync --quiet --frozen --inexact --extra server
 BIN := .venv/bin
-SLOW := tests/integration tests/fleet tests/viewer tests/exports tests/runtimes/test_services.py tests/runtimes/test_without_code.py
+SLOW := tests/integration tests/fleet tests/viewer tests/exports tests/query/test_attributes.py tests/runtimes/test_services.py tests/runtimes/test_without_code.py
 
 .PHONY: demo test lint bench setup setup-3.13 test-docker test-integration test-models test-native test-installs test-sanitized test-python-3.13
 
