@@ -120,13 +120,13 @@ raise SystemExit(3)
 
 def test_auto_leaves_compiling_exporting_scripting_and_training_working(torch, tmp_path):
     source = """
-import torch
+import io, torch
 def make():
     return torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Sequential(torch.nn.ReLU()))
 x = torch.ones(2, 3)
 torch.compile(make(), backend="eager", fullgraph=True)(x)
 torch.export.export(make(), (x,))
-torch.onnx.export(make(), (x,), "model.onnx", dynamo=False)
+torch.onnx.export(make(), (x,), io.BytesIO(), dynamo=False)
 torch.jit.script(make())(x)
 make()(x).sum().backward()
 """
